@@ -1,0 +1,1 @@
+"""Checkpoint and restore multi-node GPU jobs with RDMA on."""

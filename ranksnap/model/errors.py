@@ -1,0 +1,33 @@
+"""Errors whose message is written for the user: what happened, where, and what to do."""
+
+
+class RanksnapError(Exception):
+    """Shown as it is, with no traceback."""
+
+
+class BadUsage(RanksnapError):
+    """The request itself is wrong."""
+
+
+class NotFound(RanksnapError):
+    """No job, checkpoint or operation has that name."""
+
+
+class Refused(RanksnapError):
+    """Nothing was changed, and trying again will not help until the cause is removed."""
+
+
+class Unavailable(RanksnapError):
+    """A service cannot be reached. Trying again later may work."""
+
+
+class StepError(RanksnapError):
+    """A step failed, and can be undone."""
+
+
+class NotQuiet(StepError):
+    """The ranks did not come to rest in time. Letting them go and trying again may work."""
+
+
+class RankLost(RanksnapError):
+    """A rank died, or is in a state that ranksnap cannot bring it back from."""

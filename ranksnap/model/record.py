@@ -1,0 +1,13 @@
+"""The base of every value that crosses a boundary."""
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Record(BaseModel):
+    """Frozen and typed.
+
+    Records are stored in events, manifests and workflow histories, so a field is never removed or
+    renamed, and a new one has a default. Validators are built on first use, to keep start-up short.
+    """
+
+    model_config = ConfigDict(frozen=True, defer_build=True)

@@ -1,0 +1,1 @@
+"""What runs on a node: the keeper and everything it drives. Knows nothing of Temporal."""
