@@ -1,0 +1,104 @@
+"""The events of the ledger. Each job is one stream."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from ranksnap.model.bandwidth import Bandwidth
+from ranksnap.model.job import Departure, Member
+from ranksnap.model.operation import Checkpoint, OperationRequest, Outcome
+from ranksnap.model.record import Record
+
+
+class NodeJoined(Record):
+    type: Literal["node_joined"] = "node_joined"
+    member: Member
+    size: int
+    program: str
+    """The command's name alone: arguments can hold secrets."""
+
+
+class NodeLeft(Record):
+    """May be reported twice, and before the member is known. The first report stands."""
+
+    type: Literal["node_left"] = "node_left"
+    node: str
+    keeper: str
+    reason: Departure
+    exit_code: int | None = None
+
+
+class OperationRequested(Record):
+    type: Literal["operation_requested"] = "operation_requested"
+    request: OperationRequest
+
+
+class StepEnded(Record):
+    """A step, or its undo, ended on one node."""
+
+    type: Literal["step_completed", "step_skipped", "step_failed", "step_undone", "step_undo_failed"]
+    step: str
+    node: str | None
+    started: datetime
+    seconds: float
+    note: str = ""
+    gpus: tuple[str, ...] = ()
+    """The UUIDs of the GPUs that it acted on."""
+
+
+class CheckpointCommitted(Record):
+    type: Literal["checkpoint_committed"] = "checkpoint_committed"
+    checkpoint: Checkpoint
+
+
+class CheckpointRemoved(Record):
+    type: Literal["checkpoint_removed"] = "checkpoint_removed"
+    checkpoint: str
+
+
+class JobRestored(Record):
+    type: Literal["job_restored"] = "job_restored"
+    checkpoint: str
+    members: tuple[Member, ...]
+
+
+class BandwidthMeasured(Record):
+    type: Literal["bandwidth_measured"] = "bandwidth_measured"
+    bandwidth: Bandwidth
+
+
+class OperationFinished(Record):
+    type: Literal["operation_finished"] = "operation_finished"
+    outcome: Outcome
+    error: str | None = None
+    warnings: tuple[str, ...] = ()
+    pause_seconds: float | None = None
+
+
+EventBody = Annotated[
+    NodeJoined
+    | NodeLeft
+    | OperationRequested
+    | StepEnded
+    | CheckpointCommitted
+    | CheckpointRemoved
+    | JobRestored
+    | BandwidthMeasured
+    | OperationFinished,
+    Field(discriminator="type"),
+]
+
+
+class NewEvent(Record):
+    """An event on its way into the ledger."""
+
+    key: str
+    """Unique to the fact, so that a retry appends nothing twice."""
+    job: str
+    operation: str | None = None
+    time: datetime
+    """When it happened, which is earlier than when it is recorded."""
+    actor: str
+    trace_id: str | None = None
+    body: EventBody

@@ -1,0 +1,61 @@
+"""What a restore depends on: a node's hardware, and the job's ties to what is outside its processes."""
+
+from typing import Literal
+
+from ranksnap.model.gpu import GpuUse
+from ranksnap.model.rdma import RdmaDevice, RdmaUse
+from ranksnap.model.record import Record
+
+
+class Address(Record):
+    interface: str
+    ip: str
+
+
+class Host(Record):
+    node: str
+    kernel: str
+    machine: str
+    cpu: str
+    cpu_features: tuple[str, ...]
+    criu: str
+    address: str
+    """The one at which other nodes reach it."""
+    addresses: tuple[Address, ...]
+    gpu: GpuUse
+    rdma: tuple[RdmaDevice, ...]
+
+
+class Endpoint(Record):
+    ip: str
+    """An IPv4 address that is mapped into IPv6 is written as IPv4."""
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.ip}]:{self.port}" if ":" in self.ip else f"{self.ip}:{self.port}"
+
+
+class TcpSocket(Record):
+    local: Endpoint
+    peer: Endpoint | None = None
+    """None for a listener."""
+
+
+class OpenFile(Record):
+    path: str
+    size: int
+    use: Literal["mapped", "read", "written", "folder"]
+    sample: str | None = None
+    """For a file that is only read: a digest of its two ends, which tells growth from change."""
+
+
+class Footprint(Record):
+    """What a job uses on one node."""
+
+    host: Host
+    user: str
+    gpu: GpuUse
+    rdma: RdmaUse
+    memory_bytes: int
+    sockets: tuple[TcpSocket, ...] = ()
+    files: tuple[OpenFile, ...] = ()

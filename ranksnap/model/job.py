@@ -1,0 +1,40 @@
+"""A job, and its part on each node."""
+
+from datetime import datetime
+from typing import Literal
+
+from ranksnap.model.record import Record
+
+Departure = Literal["exited", "stopped", "killed", "lost"]
+"""Why a job left a node. `stopped` means checkpointed first; `lost`, that its keeper or node is gone."""
+
+
+class Member(Record):
+    """One stay of a job on one node. A restore makes new members."""
+
+    node: str
+    keeper: str
+    """Unique to this stay, and the name of its folder on the node."""
+    user: str = ""
+    left: Departure | None = None
+    exit_code: int | None = None
+
+
+class Job(Record):
+    name: str
+    state: Literal["joining", "running", "stopped", "exited", "killed", "lost"]
+    size: int
+    """The number of nodes that the job is meant to have."""
+    members: tuple[Member, ...]
+    """Those of the newest copy, in the order in which they joined."""
+    earlier: tuple[Member, ...] = ()
+    """Those of earlier copies since the job was last started afresh, oldest first."""
+    operation: str | None = None
+    """The operation in progress."""
+    checkpoint: str | None = None
+    """The newest checkpoint that still exists."""
+    updated: datetime
+
+    @property
+    def live(self) -> tuple[Member, ...]:
+        return tuple(member for member in self.members if member.left is None)

@@ -1,0 +1,75 @@
+"""An operation: what was asked for, and what came of it."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import Field
+
+from ranksnap.model.bandwidth import Bandwidth
+from ranksnap.model.ids import Name, OperationId
+from ranksnap.model.record import Record
+
+Kind = Literal["checkpoint", "restore", "migrate", "kill"]
+
+Outcome = Literal["succeeded", "rolled_back", "refused", "failed"]
+"""`rolled_back` and `refused` leave the job as it was. After `failed`, a rank needs attention."""
+
+
+class OperationRequest(Record):
+    """The input of every operation's workflow."""
+
+    id: OperationId
+    kind: Kind
+    job: Name
+    actor: str = "temporal"
+    trace_id: str | None = None
+
+    stop: bool = False
+    dry_run: bool = False
+    max_pause_seconds: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    checkpoint: OperationId | None = None
+    """What to restore. By default, the job's newest checkpoint."""
+    node_map: dict[Name, Name] = Field(default_factory=dict)
+    gpu_map: dict[str, str] = Field(default_factory=dict)
+    force: bool = False
+    """For a kill: take the caller's word that the job is gone from nodes that do not answer."""
+
+
+class StepRecord(Record):
+    step: str
+    node: str | None
+    """None for a step that the server runs."""
+    state: Literal["completed", "skipped", "failed", "undone", "undo_failed"]
+    started: datetime
+    seconds: float
+    note: str = ""
+
+
+class Operation(Record):
+    id: str
+    kind: Kind
+    job: str
+    actor: str
+    trace_id: str | None = None
+    state: Literal["running"] | Outcome
+    requested: datetime
+    finished: datetime | None = None
+    checkpoint: str | None = None
+    """The checkpoint that it made, or restored."""
+    pause_seconds: float | None = None
+    stored_bytes: int = 0
+    steps: tuple[StepRecord, ...] = ()
+    error: str | None = None
+    warnings: tuple[str, ...] = ()
+    bandwidth: Bandwidth = Field(default_factory=Bandwidth)
+
+
+class Checkpoint(Record):
+    id: str
+    job: str
+    created: datetime
+    nodes: tuple[str, ...]
+    digest: str
+    """Of the manifest. Restoring an image runs its contents, so the store alone is not trusted."""
+    size: int
+    stored_bytes: int
