@@ -1,0 +1,85 @@
+"""Agreeing on a cut: a point at which no rank waits for something that a held rank has yet to do.
+
+Ranks count what they do together. A counter is named `safepoint`, `<communicator>` for its collectives,
+or `<communicator>/<from>/<to>` for the sends and receives between two of its ranks. A held rank goes on
+only while it is behind on some counter, and the cut is found when nobody is behind or inside a call.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from ranksnap.model.record import Record
+
+
+class Tally(Record):
+    """One counter, over the ranks that have reported it."""
+
+    low: int
+    high: int
+    seen: int = 1
+    parties: int = 0
+    """How many ranks share the counter, where that is known."""
+    last: str = ""
+    """The rank that is at `low`."""
+
+
+class CutReport(Record):
+    tallies: Mapping[str, Tally] = {}
+    moving: tuple[str, ...] = ()
+    """What each rank that has not come to rest is doing."""
+
+    @property
+    def empty(self) -> bool:
+        return not self.tallies and not self.moving
+
+
+def merge(reports: Iterable[CutReport]) -> CutReport:
+    """One report that stands for all of them."""
+    tallies: dict[str, Tally] = {}
+    moving: list[str] = []
+    for report in reports:
+        moving += report.moving
+        for name, tally in report.tallies.items():
+            tallies[name] = _add(tallies[name], tally) if name in tallies else tally
+    return CutReport(tallies=tallies, moving=tuple(moving))
+
+
+def _add(a: Tally, b: Tally) -> Tally:
+    lower = a if a.low <= b.low else b
+    return Tally(
+        low=lower.low, high=max(a.high, b.high), seen=a.seen + b.seen, parties=a.parties, last=lower.last
+    )
+
+
+def lagging(reports: Sequence[CutReport]) -> CutReport:
+    """Only the counters on which a rank is behind: all that the next round's `peers` needs to hold."""
+    tallies = merge(reports).tallies
+
+    def behind(name: str, tally: Tally) -> bool:
+        communicator, is_pair, _ = name.partition("/")
+        if is_pair and tally.seen < tally.parties:
+            # The other end has not begun, unless ranks have already left the communicator.
+            members = tallies.get(communicator)
+            return members is None or members.seen >= members.parties
+        return tally.low < tally.high
+
+    return CutReport(tallies={name: tally for name, tally in tallies.items() if behind(name, tally)})
+
+
+def agreed(reports: Sequence[CutReport]) -> bool:
+    """Whether the latest reports of all nodes, one each, describe a cut."""
+    return not any(report.moving for report in reports) and lagging(reports).empty
+
+
+def obstacles(reports: Sequence[CutReport], most: int = 3) -> str:
+    """Who keeps the ranks from agreeing, for an error's message."""
+    found = [what for report in reports for what in report.moving]
+    for name, tally in lagging(reports).tallies.items():
+        communicator, *pair = name.split("/")
+        if name == "safepoint":
+            found.append(f"{tally.last} is at safepoint {tally.low} of {tally.high}")
+        elif pair:
+            found.append(f"a message from rank {pair[0]} to {pair[1]} of communicator {communicator} is open")
+        else:
+            found.append(f"{tally.last} is at collective {tally.low} of {tally.high} on communicator {name}")
+    more = f"; and {len(found) - most} more" if len(found) > most else ""
+    return "; ".join(found[:most]) + more

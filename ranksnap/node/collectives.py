@@ -1,0 +1,109 @@
+"""Holding a node's ranks at the same NCCL operation and the same `safepoint()` as all the others.
+
+Locking GPUs at an arbitrary moment times out when a kernel waits for a rank that is already locked.
+The counters, and what makes them a cut, are described in `ranksnap.model.cut`.
+"""
+
+import re
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ranksnap.model import cut
+from ranksnap.model.cut import CutReport, Tally
+from ranksnap.model.errors import StepError
+from ranksnap.model.process import Process
+from ranksnap.node.gpu.channel import Channel
+from ranksnap.node.gpu.parallel import on_each
+
+_ANSWER_SECONDS = 5.0
+_POLL_SECONDS = 0.002
+# A rank may be waiting for one on another node, which hears of it only in the next round.
+_ROUND_SECONDS = 1.0
+_NEWS_SECONDS = 0.05
+
+_COUNTER = re.compile(r"(safepoint|[0-9a-f]{16}(?:/\d{1,9}/\d{1,9})?) (\d{1,19}) (\d{1,9})")
+
+
+class Cut:
+    def __init__(self, control: Path) -> None:
+        self._nccl = Channel(control, "collectives")
+        self._hooks = Channel(control, "hooks")
+
+    def nccl_ranks(self, processes: Sequence[Process]) -> tuple[int, ...]:
+        """The `job_pid` of each process that shares a communicator with another rank. Holds nothing."""
+        reports = on_each(self._nccl.members(processes), lambda p: _ask(self._nccl, p, "count", ""))
+        return tuple(process.job_pid for process, report in reports.items() if not report.empty)
+
+    def hold(self, processes: Sequence[Process], peers: Sequence[CutReport], timeout: float) -> CutReport:
+        """One round, of a second at most: lets ranks catch up with each other and with `peers`.
+
+        The ranks stay held until `release`, whether or not the report is part of a cut.
+        """
+        self._hooks.hold()
+        self._nccl.hold()
+        with_hooks, with_nccl = self._hooks.members(processes), self._nccl.members(processes)
+        started = time.monotonic()
+        targets = _highest(cut.merge(peers))
+        first: CutReport | None = None
+        while True:
+            report = self._advance(with_hooks, with_nccl, targets)
+            first = first or report
+            known, targets = targets, _raised(targets, cut.lagging([report]))
+            behind = any(tally.low < targets.get(name, 0) for name, tally in report.tallies.items())
+            if targets == known and not behind and not report.moving:
+                return report
+            has_news = not peers or _raised(known, first) != _raised(known, report)
+            if time.monotonic() - started >= min(timeout, _NEWS_SECONDS if has_news else _ROUND_SECONDS):
+                return report
+            time.sleep(_POLL_SECONDS)
+
+    def release(self, processes: Sequence[Process]) -> None:
+        self._nccl.release()
+        self._hooks.release()
+        # NCCL first: a thread that waits there may hold the interpreter lock, which the hooks need.
+        try:
+            on_each(self._nccl.members(processes), lambda p: _ask(self._nccl, p, "release", ""))
+        finally:
+            on_each(self._hooks.members(processes), lambda p: _ask(self._hooks, p, "release", ""))
+
+    def _advance(
+        self, with_hooks: Sequence[Process], with_nccl: Sequence[Process], targets: Mapping[str, int]
+    ) -> CutReport:
+        safepoint = f"hold\nsafepoint {targets.get('safepoint', 0)}\n"
+        counters = "hold\n" + "".join(f"{name} {n}\n" for name, n in targets.items() if name != "safepoint")
+        safepoints = on_each(
+            with_hooks, lambda p: _ask(self._hooks, p, safepoint, "has not reached a safepoint()")
+        )
+        # On its way to a safepoint a rank must be free to communicate.
+        on_the_way = {process for process, report in safepoints.items() if report.moving}
+        collectives = on_each(
+            with_nccl,
+            lambda p: _ask(
+                self._nccl, p, "release" if p in on_the_way else counters, "is inside an NCCL call"
+            ),
+        )
+        return cut.merge([*safepoints.values(), *collectives.values()])
+
+
+def _highest(report: CutReport) -> dict[str, int]:
+    return {name: tally.high for name, tally in report.tallies.items()}
+
+
+def _raised(targets: Mapping[str, int], report: CutReport) -> dict[str, int]:
+    return {**targets, **{name: max(n, targets.get(name, 0)) for name, n in _highest(report).items()}}
+
+
+def _ask(channel: Channel, process: Process, request: str, doing: str) -> CutReport:
+    """An answer has a line `NAME COUNT PARTIES` for each counter, and `moving` unless the rank is at rest."""
+    parts = []
+    for line in channel.ask(process, request, _ANSWER_SECONDS):
+        if line == "moving":
+            parts.append(CutReport(moving=(f"{process} {doing}",)))
+        elif counter := _COUNTER.fullmatch(line):
+            name, count, parties = counter[1], int(counter[2]), int(counter[3])
+            tally = Tally(low=count, high=count, parties=parties, last=str(process))
+            parts.append(CutReport(tallies={name: tally}))
+        else:
+            raise StepError(f"{process} answered {line[:80]!r}, which is not a counter")
+    return cut.merge(parts)

@@ -1,0 +1,134 @@
+"""The node's own NVIDIA driver, and the programs that talk to it."""
+
+import math
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from ranksnap.model.errors import Refused, StepError
+from ranksnap.model.gpu import Capture, Gpu, choose_capture, supports
+from ranksnap.model.record import Record
+
+Action = Literal["lock", "checkpoint", "restore", "unlock"]
+State = Literal["running", "locked", "checkpointed", "failed"]
+
+_STATES: Mapping[str, State] = {s: s for s in ("running", "locked", "checkpointed", "failed")}
+_NO_CONTEXT = "initialization error"
+_LOCK_TIMED_OUT = "not ready"
+
+
+class CallFailed(StepError):
+    """The message is the driver's own."""
+
+    @property
+    def timed_out(self) -> bool:
+        return _LOCK_TIMED_OUT in str(self)
+
+
+class BusyGpu(Gpu):
+    users: Mapping[int, int]
+    """Bytes in use, by pid."""
+
+
+class Inventory(Record):
+    driver: str | None = None
+    gpus: tuple[BusyGpu, ...] = ()
+
+
+class Driver:
+    def __init__(self, tools: Path) -> None:
+        self._tools = tools
+        self._binary = tools / "bin/cuda-checkpoint"
+        self._version: str | None = None
+
+    @cached_property
+    def _folder(self) -> Path | None:
+        """Where `libcuda` is. Never the job's copy: this runs as root, and the job is not trusted."""
+        multiarch = f"usr/lib/{platform.machine()}-linux-gnu"
+        folders = (
+            self._tools / "driver",
+            *(Path(p) for p in os.environ.get("LD_LIBRARY_PATH", "").split(":") if p.startswith("/")),
+            *(Path(root, lib) for root in ("/", "/run/nvidia/driver") for lib in (multiarch, "usr/lib64")),
+            Path("/usr/local/nvidia/lib64"),
+            Path("/usr/local/nvidia/lib"),
+            Path("/usr/lib"),
+        )
+        # A toolkit's stubs and forward-compatibility folders hold a libcuda, but no NVML beside it.
+        libraries = ("libcuda.so.1", "libnvidia-ml.so.1")
+        return next((f for f in folders if all((f / name).exists() for name in libraries)), None)
+
+    @property
+    def installed(self) -> bool:
+        return self._folder is not None
+
+    def inventory(self) -> Inventory:
+        if not self.installed:
+            return Inventory()
+        found = Inventory.model_validate_json(self._run(_script("inventory.py")))
+        self._version = found.driver
+        return found
+
+    @property
+    def version(self) -> str | None:
+        return self._version or self.inventory().driver
+
+    def capture(self) -> Capture:
+        return choose_capture(self.version, platform.machine(), self._binary.is_file())
+
+    def state(self, pid: int) -> State | None:
+        """None for a process that has not initialised CUDA, as a forked child has not."""
+        try:
+            answer = self._ask("--get-state", "--pid", str(pid))
+        except CallFailed as error:
+            if _NO_CONTEXT in str(error):
+                return None
+            raise
+        if answer not in _STATES:
+            raise CallFailed(f"unknown state {answer!r}")
+        return _STATES[answer]
+
+    def act(
+        self, action: Action, pid: int, timeout: float | None = None, device_map: Mapping[str, str] = {}
+    ) -> None:
+        arguments = ["--action", action, "--pid", str(pid)]
+        if timeout is not None and supports(self.version, "lock timeout"):
+            arguments += ["--timeout", str(max(1, math.ceil(timeout * 1000)))]  # 0 would mean for ever
+        if device_map:
+            arguments += ["--device-map", ",".join(f"{old}={new}" for old, new in device_map.items())]
+        self._ask(*arguments)
+
+    def _ask(self, *arguments: str) -> str:
+        if self._binary.is_file():
+            return self._run([str(self._binary), *arguments])
+        try:
+            self.capture()
+        except Refused as error:
+            raise CallFailed(str(error)) from None
+        return self._run([*_script("binding.py"), *arguments])
+
+    def _run(self, command: list[str]) -> str:
+        # No deadline, and a session of its own: a signal in mid-call can destroy the job.
+        try:
+            done = subprocess.run(
+                command,
+                env={"LD_LIBRARY_PATH": str(self._folder), "LC_ALL": "C"},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise CallFailed(f"{command[0]}: {error.strerror}") from None
+        if done.returncode:
+            raise CallFailed(" ".join((done.stderr + done.stdout).split()) or f"status {done.returncode}")
+        return done.stdout.strip()
+
+
+def _script(name: str) -> list[str]:
+    return [sys.executable, "-I", "-S", str(Path(__file__).with_name(name))]

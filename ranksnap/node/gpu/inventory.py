@@ -1,0 +1,55 @@
+"""Prints the node's driver, GPUs and their processes as JSON, from NVML.
+
+A program of its own, so that the keeper holds no descriptor of the driver's that a job could inherit.
+"""
+
+import ctypes
+import json
+import sys
+
+_MOST_PROCESSES = 1024
+_NOT_AVAILABLE = 2**64 - 1
+
+
+class _Usage(ctypes.Structure):
+    _fields_ = (("pid", ctypes.c_uint), ("bytes", ctypes.c_uint64), ("instances", ctypes.c_uint * 2))
+
+
+def _call(nvml: ctypes.CDLL, name: str, *arguments: object) -> None:
+    if status := nvml[name](*arguments):
+        nvml.nvmlErrorString.restype = ctypes.c_char_p
+        sys.exit(f"{name}: {nvml.nvmlErrorString(status).decode()}")
+
+
+def _text(nvml: ctypes.CDLL, name: str, *arguments: object) -> str:
+    text = ctypes.create_string_buffer(96)
+    _call(nvml, name, *arguments, text, len(text))
+    return text.value.decode()
+
+
+def _describe(nvml: ctypes.CDLL, index: int) -> dict[str, object]:
+    device = ctypes.c_void_p()
+    _call(nvml, "nvmlDeviceGetHandleByIndex_v2", index, ctypes.byref(device))
+    count, usage = ctypes.c_uint(_MOST_PROCESSES), (_Usage * _MOST_PROCESSES)()
+    _call(nvml, "nvmlDeviceGetComputeRunningProcesses_v3", device, ctypes.byref(count), usage)
+    return {
+        "uuid": _text(nvml, "nvmlDeviceGetUUID", device),
+        "name": _text(nvml, "nvmlDeviceGetName", device),
+        "users": {u.pid: 0 if u.bytes == _NOT_AVAILABLE else u.bytes for u in usage[: count.value]},
+    }
+
+
+def _main() -> None:
+    try:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError as error:
+        sys.exit(str(error))
+    _call(nvml, "nvmlInit_v2")
+    count = ctypes.c_uint()
+    _call(nvml, "nvmlDeviceGetCount_v2", ctypes.byref(count))
+    gpus = [_describe(nvml, index) for index in range(count.value)]
+    print(json.dumps({"driver": _text(nvml, "nvmlSystemGetDriverVersion"), "gpus": gpus}))
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,105 @@
+"""The driver's state machine: running, locked, checkpointed, locked, running.
+
+Any other move is illegal, a repeat included, so every call starts from the state that the driver reports.
+The processes must not be stopped: a thread of theirs does the work.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+from ranksnap.model.errors import NotQuiet, RankLost, StepError
+from ranksnap.model.gpu import GpuUse
+from ranksnap.model.process import Process
+from ranksnap.node.gpu import traces
+from ranksnap.node.gpu.driver import Action, CallFailed, Driver, State
+from ranksnap.node.gpu.parallel import on_each
+from ranksnap.node.gpu.survey import survey
+
+
+class Gpus:
+    def __init__(self, tools: Path) -> None:
+        self._driver = Driver(tools)
+
+    def survey(self, processes: Sequence[Process], nccl_ranks: Collection[int] = ()) -> GpuUse:
+        """While the job runs. `nccl_ranks` is what `Cut.nccl_ranks` returns."""
+        return survey(self._driver, self._candidates(processes), nccl_ranks)
+
+    def lock(self, processes: Sequence[Process], timeout: float) -> tuple[int, ...]:
+        """Returns the `job_pid` of each that is locked. After an error some may be: call `unlock`."""
+
+        def lock(process: Process) -> bool:
+            state = self._state(process)
+            if state == "running":
+                self._act("lock", process, timeout=timeout)
+            return state is not None
+
+        return _job_pids(on_each(self._candidates(processes), lock))
+
+    def checkpoint(self, processes: Sequence[Process]) -> tuple[int, ...]:
+        """Moves GPU memory to the host. Returns the `job_pid` of each process that had any state."""
+
+        def checkpoint(process: Process) -> bool:
+            state = self._state(process)
+            if state == "running":
+                raise NotQuiet(f"{process} began to use CUDA after the GPUs were locked")
+            if state == "locked":
+                self._act("checkpoint", process)
+            return state is not None
+
+        return _job_pids(on_each(self._candidates(processes), checkpoint))
+
+    def restore(self, processes: Sequence[Process], device_map: Mapping[str, str]) -> None:
+        """Moves memory back to the GPUs, which stay locked."""
+
+        def restore(process: Process) -> None:
+            if self._state(process) == "checkpointed":
+                self._act("restore", process, device_map=device_map)
+
+        on_each(self._candidates(processes), restore)
+
+    def unlock(self, processes: Sequence[Process]) -> None:
+        """Returns only if every process is seen to be running."""
+
+        def unlock(process: Process) -> None:
+            state = self._state(process)
+            if state == "locked":
+                self._act("unlock", process)
+                state = self._state(process) or "failed"
+            if state not in ("running", None):
+                raise RankLost(f"the GPU state of {process} is still {state}. See docs/gpu.md to recover it")
+
+        on_each(self._candidates(processes), unlock)
+
+    def _candidates(self, processes: Sequence[Process]) -> list[Process]:
+        return [p for p in processes if traces.loads_cuda(p)] if self._driver.installed else []
+
+    def _state(self, process: Process) -> State | None:
+        try:
+            state = self._driver.state(process.pid)
+        except CallFailed as error:
+            if not traces.alive(process):
+                return None
+            raise StepError(f"the GPU state of {process} cannot be read: {error}") from None
+        if state == "failed":
+            raise RankLost(f"the driver has given up on the GPU state of {process}. Restore a checkpoint")
+        return state
+
+    def _act(
+        self,
+        action: Action,
+        process: Process,
+        timeout: float | None = None,
+        device_map: Mapping[str, str] = {},
+    ) -> None:
+        try:
+            self._driver.act(action, process.pid, timeout, device_map)
+        except CallFailed as error:
+            if self._state(process) is None or not traces.alive(process):
+                raise RankLost(f"{process} died during the GPU {action}") from None
+            if action == "lock" and error.timed_out:
+                raise NotQuiet(f"the GPU work of {process} did not end within {timeout:g} s") from None
+            raise StepError(f"the GPU {action} of {process} failed: {error}") from None
+
+
+def _job_pids(chosen: Mapping[Process, bool]) -> tuple[int, ...]:
+    return tuple(process.job_pid for process, yes in chosen.items() if yes)

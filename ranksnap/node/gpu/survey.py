@@ -1,0 +1,90 @@
+"""What a node has, and what stands in the way of saving a running job's GPU state."""
+
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+from ranksnap import paths
+from ranksnap.model.errors import Refused
+from ranksnap.model.gpu import Gpu, GpuUse
+from ranksnap.model.process import Process
+from ranksnap.node.gpu import traces
+from ranksnap.node.gpu.driver import CallFailed, Driver, Inventory
+from ranksnap.node.gpu.parallel import on_each
+
+
+def local_gpus(tools: Path | None = None) -> GpuUse:
+    """The node's GPUs and driver. `capture` is None, and `problems` says why, if it cannot save them."""
+    return _inspect(Driver(tools or paths.tools()))[0]
+
+
+def _inspect(driver: Driver) -> tuple[GpuUse, Inventory]:
+    try:
+        found = driver.inventory()
+    except CallFailed as error:
+        problem = f"the NVIDIA driver does not answer ({error}). Check it with nvidia-smi"
+        return GpuUse(problems=(problem,)), Inventory()
+    gpus = tuple(Gpu(uuid=gpu.uuid, name=gpu.name) for gpu in found.gpus)
+    try:
+        return GpuUse(gpus=gpus, driver=found.driver, capture=driver.capture()), found
+    except Refused as error:
+        return GpuUse(gpus=gpus, driver=found.driver, problems=(str(error),)), found
+
+
+def survey(driver: Driver, candidates: Sequence[Process], nccl_ranks: Collection[int]) -> GpuUse:
+    """`candidates` are the processes that have the driver's library loaded."""
+    if not candidates:
+        return GpuUse()
+    node, found = _inspect(driver)
+    if node.capture is None:
+        # The driver cannot be asked who has a context, so only what it lists counts.
+        users = [p for p in candidates if not found.gpus or any(p.pid in gpu.users for gpu in found.gpus)]
+        refusals = tuple(f"{p} uses CUDA, but {reason}" for p in users[:1] for reason in node.problems)
+        return node.model_copy(update={"ranks": tuple(p.job_pid for p in users), "problems": refusals})
+
+    obstacles = on_each(candidates, lambda process: _obstacles(driver, process))
+    ranks = [process for process, reasons in obstacles.items() if reasons is not None]
+    if not ranks:
+        return GpuUse()
+    problems = [reason for reasons in obstacles.values() for reason in reasons or ()]
+    problems += _shared_gpus(found, [p for p in ranks if p.job_pid in nccl_ranks])
+    used = {p.job_pid: sum(gpu.users.get(p.pid, 0) for gpu in found.gpus) for p in ranks}
+    return node.model_copy(
+        update={
+            "ranks": tuple(used),
+            "bytes": sum(used.values()),
+            "rank_bytes": used,
+            "problems": tuple(problems),
+        }
+    )
+
+
+def _obstacles(driver: Driver, process: Process) -> list[str] | None:
+    """None if the process has no CUDA context."""
+    if traces.stopped(process):
+        return [f"{process} is stopped or being traced, so the GPU driver cannot reach it. Continue it"]
+    try:
+        state = driver.state(process.pid)
+    except CallFailed as error:
+        if not traces.alive(process):
+            return None
+        return [f"the GPU state of {process} cannot be read ({error}). Run `ranksnap doctor` on that node"]
+    if state is None:
+        return None
+    if state != "running":
+        return [f"the GPU state of {process} is {state}, not running. End what else uses cuda-checkpoint"]
+    return []
+
+
+def _shared_gpus(found: Inventory, nccl_ranks: Sequence[Process]) -> Iterator[str]:
+    # Such ranks pass all four calls, and then their next collective faults the GPU.
+    remedy = "which does not survive a checkpoint. Give each NCCL rank a GPU of its own, or use gloo"
+    homes = {p: max(found.gpus, key=lambda gpu: gpu.users.get(p.pid, -1), default=None) for p in nccl_ranks}
+    unplaced = [p for p, gpu in homes.items() if gpu is None or p.pid not in gpu.users]
+    if unplaced and len(nccl_ranks) > len(found.gpus):
+        # In another PID namespace the driver may not list them, but they cannot all fit.
+        yield f"{' and '.join(map(str, nccl_ranks))} are NCCL ranks that share GPUs, {remedy}"
+        return
+    for gpu in found.gpus:
+        sharing = [p for p, home in homes.items() if home is gpu and p not in unplaced]
+        if len(sharing) > 1:
+            yield f"{' and '.join(map(str, sharing))} are NCCL ranks that share {gpu.uuid}, {remedy}"

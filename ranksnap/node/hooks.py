@@ -1,0 +1,35 @@
+"""Running the functions that ranks have registered with `ranksnap.hooks`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ranksnap.model.errors import RankLost, RanksnapError, StepError
+from ranksnap.model.process import Process
+from ranksnap.node.gpu.channel import Channel
+from ranksnap.node.gpu.parallel import on_each
+
+# The rank keeps the deadline, so that it can name the hook; this covers its answer.
+_ANSWER_SECONDS = 2.0
+
+
+class Hooks:
+    def __init__(self, control: Path) -> None:
+        self._channel = Channel(control, "hooks")
+
+    def on_checkpoint(self, processes: Sequence[Process], timeout: float) -> None:
+        """After an error, `on_restore` is still owed."""
+        self._run("checkpoint", processes, timeout, StepError)
+
+    def on_restore(self, processes: Sequence[Process], timeout: float) -> None:
+        """A rank does nothing unless its `on_checkpoint` hooks have begun since the last time."""
+        self._run("restore", processes, timeout, RankLost)
+
+    def _run(
+        self, kind: str, processes: Sequence[Process], timeout: float, error: type[RanksnapError]
+    ) -> None:
+        def run(process: Process) -> None:
+            if faults := self._channel.ask(process, f"{kind} {timeout:.3f}\n", timeout + _ANSWER_SECONDS):
+                fault = "".join(c if c.isprintable() else " " for c in "; ".join(faults)[:500])
+                raise error(f"in {process}, the on_{kind} hook {fault}. The job's log has the details")
+
+        on_each(self._channel.members(processes), run)
