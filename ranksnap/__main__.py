@@ -1,0 +1,3 @@
+from ranksnap.cli.main import main
+
+main()

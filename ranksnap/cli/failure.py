@@ -1,0 +1,36 @@
+"""What a command that could not do its work prints, and the code that it exits with."""
+
+import itertools
+import json
+import sys
+from collections.abc import Sequence
+
+from ranksnap.model.errors import BadUsage, RankLost
+
+_OPERATIONS = ("checkpoint", "restore", "migrate", "kill", "cancel")
+
+
+def report(error: Exception, arguments: Sequence[str]) -> int:
+    print(f"ranksnap: {error}", file=sys.stderr)
+    own = list(itertools.takewhile(lambda argument: argument != "--", arguments))
+    if "--json" in own:
+        print(json.dumps(_document(error, own)))
+    return 2 if isinstance(error, BadUsage) else 3 if isinstance(error, RankLost) else 1
+
+
+def _document(error: Exception, arguments: Sequence[str]) -> dict[str, object]:
+    command, subject = [*arguments, ""][:2]
+    if command not in _OPERATIONS:
+        return {"error": str(error)}
+    return {
+        "id": None,
+        "kind": command if command != "cancel" else None,
+        "job": None if subject.startswith(("-", "op-")) else subject,
+        "state": "failed" if isinstance(error, RankLost) else "refused",
+        "pause_seconds": None,
+        "stored_bytes": 0,
+        "steps": [],
+        "error": str(error),
+        "warnings": [],
+        "bandwidth": {"before": None, "after": None, "ratio": None, "verdict": "unmeasured"},
+    }
