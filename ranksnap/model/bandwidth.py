@@ -1,0 +1,153 @@
+"""Bandwidth before and after an operation, and the verdict. Every rate is in bytes per second."""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+from statistics import median
+from typing import Literal
+
+from ranksnap.model.record import Record
+
+Transport = Literal["rdma", "tcp"]
+Verdict = Literal["comparable", "degraded", "unmeasured"]
+
+_MAX_NOTES = 4
+
+
+class Samples(Record):
+    """One node's result."""
+
+    rates: tuple[float, ...] = ()
+    """Of consecutive short intervals. Empty if nothing could be measured, or nothing moved."""
+    transport: Transport | None = None
+    idle: bool = False
+    """The job is alive and its counters were read, but they stood still."""
+    note: str | None = None
+
+
+class ProbeAddress(Record):
+    """Where a one-shot probe server waits."""
+
+    host: str
+    port: int
+    token: str
+    transport: Transport = "tcp"
+
+
+class Reading(Record):
+    """One measurement of a whole job."""
+
+    traffic: Samples = Samples()
+    """The job's own, summed over its nodes."""
+    probe: Samples = Samples()
+    """Of the slowest pair of nodes."""
+
+
+class Figure(Record):
+    """One of the two figures: its medians, and the samples behind them."""
+
+    before: float | None = None
+    after: float | None = None
+    ratio: float | None = None
+    spread: float | None = None
+    """How far `after` may fall short of the threshold before that counts as more than noise."""
+    verdict: Verdict = "unmeasured"
+    samples_before: Samples = Samples()
+    samples_after: Samples = Samples()
+
+
+class Bandwidth(Record):
+    before: float | None = None
+    after: float | None = None
+    ratio: float | None = None
+    verdict: Verdict = "unmeasured"
+    basis: Literal["traffic", "probe"] | None = None
+    """The figure that `before`, `after` and `ratio` repeat."""
+    traffic: Figure = Figure()
+    probe: Figure = Figure()
+    notes: tuple[str, ...] = ()
+
+
+def combine(traffic: Sequence[Samples], probes: Sequence[Samples]) -> Reading:
+    """A job's reading from its nodes' results. Its size does not grow with their number."""
+    return Reading(traffic=_total(traffic), probe=_slowest(probes))
+
+
+def compare(before: Reading, after: Reading, threshold: float) -> Bandwidth:
+    """`degraded` if either figure is, `unmeasured` if neither could be had, else `comparable`."""
+    traffic = _figure(before.traffic, after.traffic, threshold)
+    probe = _figure(before.probe, after.probe, threshold)
+    notes = (*_remarks("the job's traffic", traffic), *_remarks("the probe", probe))
+    figures: dict[Literal["traffic", "probe"], Figure] = {"traffic": traffic, "probe": probe}
+    for verdict in ("degraded", "comparable"):
+        for basis, figure in figures.items():
+            if figure.verdict == verdict:
+                return Bandwidth(
+                    before=figure.before,
+                    after=figure.after,
+                    ratio=figure.ratio,
+                    verdict=figure.verdict,
+                    basis=basis,
+                    traffic=traffic,
+                    probe=probe,
+                    notes=notes,
+                )
+    return Bandwidth(traffic=traffic, probe=probe, notes=notes)
+
+
+def _total(nodes: Sequence[Samples]) -> Samples:
+    active = [node for node in nodes if node.rates]
+    transports = {node.transport for node in active or nodes}
+    return Samples(
+        rates=tuple(map(sum, zip_longest(*(node.rates for node in active), fillvalue=0.0))),
+        transport="rdma" if "rdma" in transports else "tcp" if "tcp" in transports else None,
+        idle=bool(nodes) and all(node.idle for node in nodes),
+        note=_joined(nodes),
+    )
+
+
+def _slowest(pairs: Sequence[Samples]) -> Samples:
+    measured = (pair for pair in pairs if pair.rates)
+    slowest = min(measured, key=lambda pair: _level(pair.rates), default=Samples())
+    return slowest.model_copy(update={"note": _joined(pairs)})
+
+
+def _joined(results: Sequence[Samples]) -> str | None:
+    notes = list(dict.fromkeys(result.note for result in results if result.note))
+    more = [f"and {len(notes) - _MAX_NOTES} more"] if len(notes) > _MAX_NOTES else []
+    return "; ".join(notes[:_MAX_NOTES] + more) or None
+
+
+def _level(rates: Sequence[float]) -> float:
+    """The median; or the mean, for traffic that comes in bursts so rare that the median is zero."""
+    return median(rates) or sum(rates) / len(rates)
+
+
+def _figure(before: Samples, after: Samples, threshold: float) -> Figure:
+    old = _level(before.rates) if any(before.rates) else None
+    now = after.rates or ((0.0,) if after.idle and old else ())
+    new = _level(now) if now else None
+    figure = Figure(before=old, after=new, samples_before=before, samples_after=after)
+    if old is None or new is None:
+        return figure
+    # Noise comes from stalls, which only ever lower a sample. So the best interval after is held
+    # against one of the worst before: the worst eighth aside, lest one stall hide any slowdown.
+    floor = sorted(before.rates)[len(before.rates) // 8]
+    spread = threshold * max(old - floor, 0.0) + max(now) - new
+    fell = threshold * old - new > spread or _left_rdma(before, after)
+    # Silence after bursts may be only the gap before the next burst: that proves nothing either way.
+    verdict = "degraded" if fell else "comparable" if new else "unmeasured"
+    return figure.model_copy(update={"ratio": new / old, "spread": spread, "verdict": verdict})
+
+
+def _left_rdma(before: Samples, after: Samples) -> bool:
+    return before.transport == "rdma" and after.transport == "tcp" and any(after.rates)
+
+
+def _remarks(name: str, figure: Figure) -> list[str]:
+    before, after = figure.samples_before, figure.samples_after
+    remarks = [f"{name} {when}: {s.note}" for when, s in (("before", before), ("after", after)) if s.note]
+    if figure.before and not figure.after:
+        remarks.append(f"{name} was seen before, but not after")
+    elif figure.before and _left_rdma(before, after):
+        remarks.append(f"{name} went over RDMA before, and over TCP after")
+    return remarks
