@@ -1,0 +1,45 @@
+"""`ranksnap setup`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def setup(
+    cuda_checkpoint: Annotated[
+        Path | None, typer.Option(help="NVIDIA's binary, in place of a download.", metavar="PATH")
+    ] = None,
+    cuda_checkpoint_sha256: Annotated[
+        str | None, typer.Option(help="Its digest, in place of the pinned one.", metavar="DIGEST")
+    ] = None,
+    bundle: Annotated[
+        Path | None,
+        typer.Option(help="Write only the node's tools, to a folder for other machines.", metavar="DIR"),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+) -> None:
+    """Install what this machine needs: CRIU, ranksnap's libraries, Temporal and PostgreSQL.
+
+    It can be repeated, and builds only what has changed.
+    """
+    import json
+
+    from ranksnap import paths
+    from ranksnap.toolchain import cuda_checkpoint as nvidia
+    from ranksnap.toolchain import install, programs
+
+    def say(line: str) -> None:
+        typer.echo(line, err=True)
+
+    tools = bundle.absolute() if bundle else paths.tools()
+    installed = (tools / "bin" / nvidia.NAME).exists()
+    if cuda_checkpoint or cuda_checkpoint_sha256 or (nvidia.has_driver() and not installed):
+        install.install_cuda_checkpoint(tools, nvidia.part(cuda_checkpoint, cuda_checkpoint_sha256), say)
+    elif not installed:
+        say("Skipping cuda-checkpoint: this machine has no NVIDIA driver.")
+    install.install_tools(tools, say)
+    found = {"tools": str(tools)}
+    if not bundle:
+        found |= {"temporal": str(programs.temporal(say)), "postgresql": str(programs.postgresql(say))}
+    typer.echo(json.dumps(found) if as_json else f"Ready. The node's tools are in {tools}")

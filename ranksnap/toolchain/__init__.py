@@ -1,0 +1,1 @@
+"""Installs and builds the programs and libraries that a node needs."""

@@ -1,0 +1,55 @@
+"""Brings a tools folder up to date."""
+
+import os
+from pathlib import Path
+
+from ranksnap import paths
+from ranksnap.model.errors import RanksnapError, Refused
+from ranksnap.toolchain import apt, criu, cuda_checkpoint, native
+from ranksnap.toolchain.cache import locked
+from ranksnap.toolchain.commands import Say
+from ranksnap.toolchain.parts import Part, ToolsFolder
+
+
+def install_tools(path: Path, say: Say) -> None:
+    """CRIU, tini and ranksnap's own libraries."""
+    folder = ToolsFolder(path)
+    parts = [criu.part(say), *native.parts(say)]
+    # A library left over from another release would be preloaded into every job.
+    retired = {name for name in folder.names() if name.startswith(native.PREFIX)} - {p.name for p in parts}
+    if outdated := [part for part in parts if not folder.has(part)]:
+        say(f"To build in {path}: {', '.join(part.name for part in outdated)}")
+        apt.install(criu.PACKAGES + native.PACKAGES, say)
+        _install(folder, outdated, say)
+    for name in retired:
+        with locked(folder.lock):
+            folder.remove(name, keep=[])
+
+
+def install_cuda_checkpoint(path: Path, part: Part, say: Say) -> None:
+    folder = ToolsFolder(path)
+    if not folder.has(part):
+        _install(folder, [part], say)
+
+
+def _install(folder: ToolsFolder, parts: list[Part], say: Say) -> None:
+    with locked(folder.lock):
+        for part in parts:
+            if not folder.has(part):
+                say(f"Installing {part.name}")
+                folder.install(part)
+
+
+def ensure_tools(say: Say) -> None:
+    """Builds the cache's tools where needed. A folder that RANKSNAP_TOOLS names is used as it is."""
+    tools = paths.tools()
+    if os.environ.get("RANKSNAP_TOOLS"):
+        if not (tools / "bin/criu").exists():
+            raise Refused(f"RANKSNAP_TOOLS is {tools}, which has no bin/criu. Run `ranksnap setup`.")
+        return
+    install_tools(tools, say)
+    if cuda_checkpoint.has_driver() and not (tools / "bin" / cuda_checkpoint.NAME).exists():
+        try:
+            install_cuda_checkpoint(tools, cuda_checkpoint.part(None, None), say)
+        except RanksnapError as error:
+            say(f"Going on without NVIDIA's cuda-checkpoint: {error}")
