@@ -1,0 +1,180 @@
+"""The RDMA steps of a checkpoint and a restore, on one node."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ranksnap.model.errors import StepError
+from ranksnap.model.process import Process
+from ranksnap.model.rdma import AdapterIds, DrainReport, IdTable, RdmaDevice, RdmaUse
+from ranksnap.node.control import Answer, Channel, printable
+from ranksnap.node.rdma.answers import rows
+from ranksnap.node.rdma.devices import describe
+from ranksnap.node.rdma.identity import Identity, virtual_addresses
+from ranksnap.node.rdma.packing import pack, unpack
+
+_ANSWER_SECONDS = 20.0
+"""For a request that waits on nothing, and on top of the time that a request is given to wait."""
+_WORK_SECONDS = 300.0
+"""For registering a rank's memory or making its connections."""
+
+
+def _device_files(process: Process) -> set[tuple[str, str]]:
+    found = set()
+    with suppress(FileNotFoundError, ProcessLookupError):
+        for fd in os.listdir(f"/proc/{process.pid}/fd"):
+            with suppress(FileNotFoundError):
+                path = os.readlink(f"/proc/{process.pid}/fd/{fd}")
+                if path.startswith("/dev/infiniband/"):
+                    found.add((fd, path))
+    return found
+
+
+def _table_lines(tables: Sequence[IdTable]) -> Iterator[str]:
+    for ids in (ids for table in tables for ids in table.adapters):
+        yield f"adapter {ids.adapter}\n"
+        yield from (f"address {virtual} {real}\n" for virtual, real in ids.addresses)
+        for kind, packed in (("qp", ids.qps), ("key", ids.keys), ("rendezvous", ids.rendezvous)):
+            yield from (f"{kind} {virtual} {real}\n" for virtual, real in unpack(packed, 2))
+
+
+class Verbs:
+    """Every call may be repeated, and all state is in the job, so any keeper can make the next one."""
+
+    def __init__(self, control: Path) -> None:
+        self._channel = Channel(control, "verbs")
+        self._identity = Identity(self._channel)
+
+    def survey(self, processes: Sequence[Process]) -> RdmaUse:
+        """What the running job uses, and what of that cannot be carried."""
+        answers, problems = self._inspect(processes)
+        used = {(name, *numbers) for _, name, numbers in rows(answers, "uses")}
+        devices: dict[tuple[str, int], RdmaDevice] = {}
+        for binding in self._identity.bindings() if used else ():
+            for _, port in binding.ports():
+                indexes = [i for name, p, i in used if (name, p) == (binding.virtual.name, port.number)]
+                if indexes:
+                    devices[binding.real.name, port.number] = describe(binding.real, port, min(indexes))
+        return RdmaUse(
+            devices=tuple(devices.values()), problems=tuple(problems), gpu_memory=any(rows(answers, "gpu"))
+        )
+
+    def drain(self, processes: Sequence[Process], timeout: float) -> DrainReport:
+        """Holds new sends and waits for those in flight. Raises `NotQuiet`, naming the queue pair."""
+        self._channel.close_gate()
+        self._identity.record()
+        answers = self._wait(processes, "drain", timeout)
+        sent = defaultdict(list)
+        for _, address, numbers in rows(answers, "sent"):
+            sent[address].append(numbers)
+        return DrainReport(
+            ranks=len(answers),
+            gpu_memory=any(rows(answers, "gpu")),
+            sent=tuple((address, pack(counts)) for address, counts in sent.items()),
+        )
+
+    def seal(self, processes: Sequence[Process], reports: Sequence[DrainReport], timeout: float) -> None:
+        """Waits for all that peers have sent, and then cuts the ranks off from the device."""
+        names = {a: device.name for device in self._identity.devices() for a in virtual_addresses(device)}
+        lines = [
+            f"expect {names[address]} {qp} {peer} {count}\n"
+            for report in reports
+            for address, packed in report.sent
+            if address in names
+            for qp, peer, count in unpack(packed, 3)
+        ]
+        if sum(report.ranks > 0 for report in reports) > 1 and any(report.gpu_memory for report in reports):
+            lines.append("await-keys\n")
+        self._wait(processes, "seal", timeout, "".join(lines))
+        # Sealed ranks cannot change any more, so this look is the one that counts.
+        if problems := self._inspect(processes)[1]:
+            raise StepError(" ".join(problems))
+
+    def deregister_gpu_memory(self, processes: Sequence[Process]) -> None:
+        self._channel.ask(processes, "deregister", timeout=_WORK_SECONDS)
+
+    def register_gpu_memory(self, processes: Sequence[Process]) -> IdTable:
+        """The undo of `deregister_gpu_memory`, once the memory is back on the GPU."""
+        answers = self._channel.ask(processes, "register", timeout=_WORK_SECONDS)
+        return self._table(answers)
+
+    def rebuild(self, processes: Sequence[Process]) -> IdTable:
+        """Makes new objects, on this node's devices, for ranks that CRIU has just restored."""
+        self._identity.fix()
+        lines = (line for binding in self._identity.bindings() for line in binding.lines())
+        if self._identity.devices():
+            self._channel.write("devices", "".join(lines).encode())
+        return self._table(self._channel.ask(processes, "rebuild", timeout=_WORK_SECONDS))
+
+    def connect(self, processes: Sequence[Process], tables: Sequence[IdTable]) -> None:
+        """Tells the ranks every node's real ids. All nodes must run it at the same time."""
+        if any(table.changed for table in tables):
+            self._publish(tables)
+        self._channel.ask(processes, "connect", timeout=_WORK_SECONDS)
+
+    def release(self, processes: Sequence[Process]) -> None:
+        """The undo of `drain` and `seal`."""
+        try:
+            answers = self._channel.ask(processes, "release", timeout=_ANSWER_SECONDS)
+            if any(answer.body.startswith("unpublished") for answer in answers):
+                # Keys have changed and no `connect` came. Ranks of this node can still be told.
+                self._publish([self.register_gpu_memory(processes)], keep_others=True)
+                self._channel.ask(processes, "release", "reload\n", timeout=_ANSWER_SECONDS)
+        finally:
+            self._channel.open_gate()
+
+    def _wait(self, processes: Sequence[Process], verb: str, seconds: float, body: str = "") -> list[Answer]:
+        body = f"within {round(seconds * 1000)}\n{body}"
+        return self._channel.ask(processes, verb, body, timeout=seconds + _ANSWER_SECONDS)
+
+    def _inspect(self, processes: Sequence[Process]) -> tuple[list[Answer], list[str]]:
+        before = {process: _device_files(process) for process in processes}
+        answers = self._channel.ask(processes, "survey", timeout=_ANSWER_SECONDS)
+        known = {(process, fd) for process, fd, _ in rows(answers, "fd")}
+        problems = [f"{process} {printable(text)}" for process, text, _ in rows(answers, "problem")]
+        for process, files in before.items():
+            unknown = {(fd, path) for fd, path in files if (process, fd) not in known}
+            # One that is gone by now was being closed, by the library, as we looked.
+            if unknown and (paths := sorted({path for _, path in unknown & _device_files(process)})):
+                problems.append(
+                    f"{process} opened {printable(', '.join(paths))} behind the back of ranksnap's verbs "
+                    "library. Link libibverbs dynamically, keep LD_PRELOAD, and do not use RTLD_DEEPBIND."
+                )
+        return answers, problems
+
+    def _table(self, answers: Sequence[Answer]) -> IdTable:
+        found: dict[tuple[str, str], list[tuple[int, ...]]] = defaultdict(list)
+        for kind in ("qp", "key", "rendezvous"):
+            for _, name, numbers in rows(answers, kind):
+                found[kind, name].append(numbers)
+        if found:
+            self._identity.fix()
+        adapters = tuple(
+            AdapterIds(
+                adapter=binding.adapter,
+                addresses=tuple(binding.addresses()),
+                qps=pack(found["qp", binding.virtual.name]),
+                keys=pack(found["key", binding.virtual.name]),
+                rendezvous=pack(found["rendezvous", binding.virtual.name]),
+            )
+            for binding in self._identity.bindings()
+        )
+        moved = any(old != new for ids in adapters for old, new in ids.addresses)
+        # A table that is in force must be replaced even by one that changes nothing.
+        changed = moved or any(found.values()) or self._channel.read("ids") is not None
+        return IdTable(adapters=adapters, changed=changed)
+
+    def _publish(self, tables: Sequence[IdTable], *, keep_others: bool = False) -> None:
+        self._identity.fix()
+        if not self._identity.devices():
+            return
+        lines = (line for binding in self._identity.bindings() for line in binding.lines())
+        self._channel.write("devices", "".join(lines).encode())
+        data = "".join(_table_lines(tables)).encode()
+        if keep_others:
+            ours = tuple(b"%d\n" % ids.adapter for table in tables for ids in table.adapters)
+            sections = (self._channel.read("ids") or b"").split(b"adapter ")[1:]
+            data += b"".join(b"adapter " + section for section in sections if not section.startswith(ours))
+        self._channel.write("ids", data)
