@@ -21,7 +21,7 @@ PACKAGES = (
 # Older releases cannot dump TCP sockets on recent kernels, and Debian 12 and 13 have only those.
 _OLDEST = "4.2.1"
 _SUITE = "forky"
-_LAYOUT = "1"
+_LAYOUT = "2"
 _GLIBC = re.compile(r"(libc|libm|libdl|librt|libpthread|libresolv)\.so")
 
 
@@ -64,7 +64,6 @@ def _lay_out(tree: Path, out: Path) -> None:
     images = tree / "images"
     run(
         *("protoc", "--include_imports", f"--descriptor_set_out={out / 'share/criu-images.desc'}"),
-        # CRIU's own RPC is no image, and reuses the names of some.
-        *sorted(proto.name for proto in images.glob("*.proto") if proto.name != "rpc.proto"),
+        *sorted(proto.name for proto in images.glob("*.proto")),
         cwd=images,
     )

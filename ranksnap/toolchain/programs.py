@@ -24,6 +24,11 @@ def _folder_of(programs: list[str], package: str, versions: str, say: Say) -> Pa
         for folder in (Path(found).resolve().parent, Path(found).absolute().parent):
             if all((folder / program).exists() for program in programs):
                 return folder
+    return from_conda_forge(package, versions, say)
+
+
+def from_conda_forge(package: str, versions: str, say: Say) -> Path:
+    """Installs the package into the cache, once, and returns the folder of its programs."""
     return built(package, partial(_install, f"{package} {versions}", say=say)) / "bin"
 
 
