@@ -5,10 +5,14 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from ranksnap.model.access import Role
 from ranksnap.model.bandwidth import Bandwidth
 from ranksnap.model.job import Departure, Member
 from ranksnap.model.operation import Checkpoint, OperationRequest, Outcome
 from ranksnap.model.record import Record
+
+ACCESS_STREAM = "@access"
+"""The stream of the events that belong to no job. No job can have this name."""
 
 
 class NodeJoined(Record):
@@ -76,6 +80,30 @@ class OperationFinished(Record):
     pause_seconds: float | None = None
 
 
+class TokenCreated(Record):
+    type: Literal["token_created"] = "token_created"
+    name: str
+    role: Role
+    digest: str = ""
+    """Of the secret. Audit queries leave it out."""
+
+
+class TokenRevoked(Record):
+    type: Literal["token_revoked"] = "token_revoked"
+    name: str
+
+
+class RequestDenied(Record):
+    """The API turned a request away before it became an operation."""
+
+    type: Literal["request_denied"] = "request_denied"
+    method: str
+    path: str
+    status: int
+    reason: str
+    client: str | None = None
+
+
 EventBody = Annotated[
     NodeJoined
     | NodeLeft
@@ -85,7 +113,10 @@ EventBody = Annotated[
     | CheckpointRemoved
     | JobRestored
     | BandwidthMeasured
-    | OperationFinished,
+    | OperationFinished
+    | TokenCreated
+    | TokenRevoked
+    | RequestDenied,
     Field(discriminator="type"),
 ]
 
@@ -101,4 +132,24 @@ class NewEvent(Record):
     """When it happened, which is earlier than when it is recorded."""
     actor: str
     trace_id: str | None = None
+    body: EventBody
+
+
+class Event(Record):
+    """An event in the ledger."""
+
+    position: int
+    """Counts all events from 1, with no gap, in the order in which they were committed."""
+    job: str
+    version: int
+    """Counts the job's events from 1."""
+    type: str
+    schema_version: int
+    operation: str | None
+    time: datetime
+    recorded: datetime
+    actor: str
+    trace_id: str | None
+    digest: str
+    """Of this event and all before it."""
     body: EventBody

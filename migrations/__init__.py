@@ -1,0 +1,1 @@
+"""The ledger's schema, as Alembic revisions. The server applies them when it starts."""

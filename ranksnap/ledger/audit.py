@@ -1,0 +1,175 @@
+"""Searching the log, checking that it is whole, and deriving the other tables from it again."""
+
+from collections.abc import AsyncIterator, Sequence
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import ColumnElement, RowMapping, Select, func, select, union
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from ranksnap.ledger import log, projection_tables, tables
+from ranksnap.ledger.database import Database
+from ranksnap.ledger.projection import Projection
+from ranksnap.ledger.storable import term
+from ranksnap.ledger.tables import events
+from ranksnap.model.audit import EventFilter, Page, Rebuilt, Verification
+from ranksnap.model.errors import NotFound
+from ranksnap.model.events import Event, TokenCreated
+from ranksnap.model.job import Job
+
+_BATCH = 500
+_MAX_FAULTS = 20
+_BEFORE_ALL = -(2**63)
+
+
+class Audit:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def events(self, wanted: EventFilter, after: int = 0, limit: int = 100) -> Page[Event]:
+        """Oldest first. Asking again after the last position seen never misses an event."""
+        async with self._database.transaction() as connection:
+            if wanted.since:
+                column = events.c
+                first = select(column.position).where(column.horizon >= wanted.since)
+                start = await connection.scalar(first.order_by(column.horizon, column.position).limit(1))
+                if start is None:
+                    return Page(items=())
+                after = max(after, start - 1)
+            rows = (await connection.execute(_search(wanted, after).limit(limit + 1))).mappings().all()
+        return Page(
+            items=tuple(_without_secrets(log.decode(row)) for row in rows[:limit]),
+            next=str(rows[limit - 1]["position"]) if len(rows) > limit else None,
+        )
+
+    async def job_as_of(self, name: str, time: datetime) -> Job:
+        state = Projection()
+        async for row in self._rows(events.c.stream == term(name), events.c.time <= time):
+            state.apply(log.decode(row))
+            state.operations = {id: t for id, t in state.operations.items() if t.operation.state == "running"}
+        if name not in state.jobs:
+            raise NotFound(f"there was no job named {term(name)} at {time.isoformat(timespec='seconds')}.")
+        return state.jobs[name]
+
+    async def verify(self, head: str | None = None) -> Verification:
+        """Check every event against the one before it, and that the log still holds `head`."""
+        ends = select(
+            select(func.coalesce(func.max(events.c.position), 0)).scalar_subquery(),
+            select(func.coalesce(func.max(tables.head.c.position), 0)).scalar_subquery(),
+            select(tables.head.c.digest).scalar_subquery(),
+        )
+        async with self._database.transaction() as connection:
+            end, marked_end, marked_digest = (await connection.execute(ends)).one()
+        chain = _Chain()
+        anchored = head is None
+        async for row in self._rows(events.c.position <= end):
+            chain.check(row)
+            anchored = anchored or row["digest"] == head
+        if end < marked_end:
+            chain.fault(_missing(end + 1, marked_end))
+        elif end > marked_end:
+            chain.fault(f"the events after {marked_end} were not appended by ranksnap")
+        elif end and chain.digest != marked_digest:
+            chain.fault(f"event {end} is not the one that ranksnap appended")
+        faults = chain.faults
+        if not anchored:
+            faults.append(f"no event has the digest {head}: the log was cut short or rewritten")
+        return Verification(
+            intact=not faults, events=chain.count, head=chain.digest or None, faults=tuple(faults)
+        )
+
+    async def rebuild(self) -> Rebuilt:
+        """One stream to a transaction: readers never see half of it, and only that job's writers wait."""
+        names = union(
+            select(events.c.stream), *(select(t.c.job.collate("default")) for t in tables.PROJECTIONS)
+        )
+        async with self._database.transaction() as connection:
+            streams = list(await connection.scalars(names))
+        counts = []
+        for stream in streams:
+            async with self._database.transaction(seconds=3600) as connection:
+                counts.append(await _rebuild_stream(connection, stream))
+        async with self._database.transaction() as connection:
+            if end := await log.lock_end(connection):
+                await log.mark_end(connection, end)
+        return Rebuilt(streams=sum(map(bool, counts)), events=sum(counts))
+
+    async def _rows(self, *conditions: ColumnElement[bool]) -> AsyncIterator[RowMapping]:
+        after = _BEFORE_ALL
+        while True:
+            async with self._database.transaction() as connection:
+                rows = await _batch(connection, after, *conditions)
+            if not rows:
+                return
+            for row in rows:
+                yield row
+            after = rows[-1]["position"]
+
+
+class _Chain:
+    def __init__(self) -> None:
+        self.position = 0
+        self.digest = ""
+        self.count = 0
+        self.faults: list[str] = []
+
+    def check(self, row: RowMapping) -> None:
+        self.count += 1
+        if row["position"] > self.position + 1:
+            self.fault(_missing(self.position + 1, row["position"] - 1))
+        elif row["digest"] != log.digest(self.digest, row):
+            self.fault(f"event {row['position']} does not match its digest: it was altered or inserted")
+        self.position, self.digest = row["position"], row["digest"]
+
+    def fault(self, text: str) -> None:
+        if len(self.faults) < _MAX_FAULTS:
+            self.faults.append(text)
+
+
+def _missing(first: int, last: int) -> str:
+    return f"event {first} was removed" if first == last else f"events {first} to {last} were removed"
+
+
+async def _batch(
+    connection: AsyncConnection, after: int, *conditions: ColumnElement[bool]
+) -> Sequence[RowMapping]:
+    query = select(events).where(events.c.position > after, *conditions).order_by(events.c.position)
+    return (await connection.execute(query.limit(_BATCH))).mappings().all()
+
+
+async def _rebuild_stream(connection: AsyncConnection, stream: str) -> int:
+    await log.lock_streams(connection, [stream])
+    for table in tables.PROJECTIONS:
+        await connection.execute(table.delete().where(table.c.job == stream))
+    count = after = 0
+    while rows := await _batch(connection, after, events.c.stream == stream):
+        batch = [log.decode(row) for row in rows]
+        state = await projection_tables.load(connection, batch)
+        for event in batch:
+            state.apply(event)
+        await projection_tables.save(connection, state, [(event.position, event) for event in batch])
+        count, after = count + len(batch), batch[-1].position
+    return count
+
+
+def _search(wanted: EventFilter, after: int) -> Select[Any]:
+    query = select(events).where(events.c.position > after).order_by(events.c.position)
+    equal = {"stream": wanted.job, "operation": wanted.operation, "actor": wanted.actor, "type": wanted.type}
+    query = query.where(*(events.c[name] == term(v) for name, v in equal.items() if v is not None))
+    for kind in ("checkpoint", "node", "gpu", "outcome"):
+        if (value := getattr(wanted, kind)) is not None:
+            named = tables.subjects.alias()
+            query = query.join(named, named.c.position == events.c.position).where(
+                named.c.kind == kind, named.c.value == term(value), named.c.position > after
+            )
+    if wanted.since:
+        query = query.where(events.c.time >= wanted.since)
+    if wanted.until:
+        query = query.where(events.c.time < wanted.until)
+    return query
+
+
+def _without_secrets(event: Event) -> Event:
+    if isinstance(event.body, TokenCreated):
+        return event.model_copy(update={"body": event.body.model_copy(update={"digest": ""})})
+    return event

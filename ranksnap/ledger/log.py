@@ -1,0 +1,126 @@
+"""The rows of the event log: how they are numbered, chained and read back."""
+
+import hashlib
+import json
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from pydantic import ValidationError
+from sqlalchemy import RowMapping, func, select, text, union_all
+from sqlalchemy.dialects.postgresql import insert
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from ranksnap.ledger.tables import events, head
+from ranksnap.model.errors import Refused
+from ranksnap.model.events import Event, NewEvent
+
+SCHEMA_VERSION = 1
+"""Of the bodies that this release writes. A defaulted field can be added without raising it."""
+
+_STREAM_LOCKS, _END_LOCK = 1, 2
+# Stored digests depend on this list and its order.
+_DIGESTED = (
+    *("position", "stream", "version", "key", "type", "schema_version", "operation"),
+    *("time", "recorded", "horizon", "actor", "trace_id", "body"),
+)
+
+
+def digest(previous: str, row: Mapping[Any, Any]) -> str:
+    values = [previous, *(row[column] for column in _DIGESTED)]
+    encoded = json.dumps(values, separators=(",", ":"), default=_timestamp)
+    return hashlib.sha256(encoded.encode()).hexdigest()
+
+
+def _timestamp(time: datetime) -> str:
+    return time.replace(tzinfo=time.tzinfo or UTC).astimezone(UTC).isoformat(timespec="microseconds")
+
+
+def decode(row: RowMapping) -> Event:
+    try:
+        if row["schema_version"] <= SCHEMA_VERSION:
+            return Event.model_validate({**row, "job": row["stream"], "body": json.loads(row["body"])})
+    except (ValidationError, json.JSONDecodeError):
+        pass
+    raise Refused(
+        f"event {row['position']} cannot be read: it is damaged, or from a later release. "
+        "Run `ranksnap audit verify`, or upgrade ranksnap."
+    )
+
+
+async def lock_streams(connection: AsyncConnection, streams: Iterable[str]) -> None:
+    """Until the transaction ends, nobody else changes these streams or their projections."""
+    keys = sorted({zlib.crc32(stream.encode()) >> 1 for stream in streams})
+    await connection.execute(
+        text(f"SELECT pg_advisory_xact_lock({_STREAM_LOCKS}, k) FROM unnest(CAST(:keys AS int[])) AS k"),
+        {"keys": keys},
+    )
+
+
+async def lock_end(connection: AsyncConnection) -> RowMapping | None:
+    """The newest event's position, horizon and digest.
+
+    The lock is held until the commit, and positions are given out only under it. So their order is the
+    order of the commits, there are no gaps, and a reader that has seen one has seen all before it.
+    """
+    await connection.execute(select(func.pg_advisory_xact_lock(_END_LOCK, 0)))
+    ends = union_all(
+        *(
+            select(table.c.position, table.c.horizon, table.c.digest)
+            .order_by(table.c.position.desc())
+            .limit(1)
+            for table in (head, events)
+        )
+    )
+    found = await connection.execute(ends.order_by(ends.selected_columns.position.desc()).limit(1))
+    return found.mappings().first()
+
+
+async def mark_end(connection: AsyncConnection, row: Mapping[Any, Any]) -> None:
+    end = {column: row[column] for column in ("position", "horizon", "digest")}
+    await connection.execute(
+        insert(head).values(only_row=True, **end).on_conflict_do_update(index_elements=["only_row"], set_=end)
+    )
+
+
+async def known_keys(connection: AsyncConnection, keys: Sequence[str]) -> set[str]:
+    query = text("SELECT key FROM events WHERE key = ANY(CAST(:keys AS text[]))")
+    return set(await connection.scalars(query, {"keys": keys}))
+
+
+async def write(connection: AsyncConnection, new: Sequence[NewEvent]) -> list[int]:
+    """Append the events, whose streams the caller has locked, and return their positions."""
+    versions = {}
+    for stream in {event.job for event in new}:
+        newest = select(func.max(events.c.version)).where(events.c.stream == stream)
+        versions[stream] = await connection.scalar(newest) or 0
+    last: Mapping[Any, Any] = await lock_end(connection) or {
+        "position": 0,
+        "horizon": new[0].time,
+        "digest": "",
+    }
+    recorded = datetime.now(UTC)
+    rows = []
+    for event in new:
+        versions[event.job] += 1
+        row = {
+            "position": last["position"] + 1,
+            "stream": event.job,
+            "version": versions[event.job],
+            "key": event.key,
+            "type": event.body.type,
+            "schema_version": SCHEMA_VERSION,
+            "operation": event.operation,
+            "time": event.time,
+            "recorded": recorded,
+            "horizon": max(last["horizon"], event.time),
+            "actor": event.actor,
+            "trace_id": event.trace_id,
+            "body": event.body.model_dump_json(),
+        }
+        last = row | {"digest": digest(last["digest"], row)}
+        rows.append(last)
+    await connection.execute(events.insert(), rows)
+    await mark_end(connection, last)
+    return [row["position"] for row in rows]

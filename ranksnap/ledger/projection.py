@@ -1,0 +1,210 @@
+"""What events mean for jobs, operations, checkpoints and tokens. No I/O.
+
+Appending, rebuilding and looking into the past all go through `Projection.apply`, so they agree.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ranksnap.ledger.storable import term
+from ranksnap.model import events as ev
+from ranksnap.model.access import Token
+from ranksnap.model.job import Departure, Job, Member
+from ranksnap.model.operation import Checkpoint, Operation, OperationRequest, StepRecord
+
+Fact = ev.NewEvent | ev.Event
+
+# When members left for different reasons, the first of these is the job's state.
+_DEPARTURES: tuple[Departure, ...] = ("stopped", "killed", "lost", "exited")
+
+
+@dataclass
+class Tracked:
+    """An operation, with what the ledger alone needs to know of it."""
+
+    operation: Operation
+    request: OperationRequest
+    admitted: bool
+    position: int = 0
+
+    @property
+    def open(self) -> bool:
+        return self.admitted and self.operation.state == "running"
+
+    def change(self, **fields: Any) -> None:
+        self.operation = self.operation.model_copy(update=fields)
+
+
+@dataclass
+class Projection:
+    """As much of the state as the events at hand can touch."""
+
+    jobs: dict[str, Job] = field(default_factory=dict)
+    operations: dict[str, Tracked] = field(default_factory=dict)
+    checkpoints: dict[str, Checkpoint] = field(default_factory=dict)
+    """Oldest first."""
+    departures: dict[tuple[str, str], ev.NodeLeft] = field(default_factory=dict)
+    tokens: dict[str, tuple[Token, str]] = field(default_factory=dict)
+
+    def open_operation(self, job: str) -> Tracked | None:
+        return next((t for t in self.operations.values() if t.open and t.operation.job == job), None)
+
+    def has_member(self, job: str, keeper: str) -> bool:
+        found = self.jobs.get(job)
+        return found is not None and any(m.keeper == keeper for m in found.members + found.earlier)
+
+    def is_news(self, event: Fact) -> bool:
+        """False where an earlier event has settled the matter: the first one stands."""
+        match body := event.body:
+            case ev.NodeJoined():
+                return not self.has_member(event.job, body.member.keeper)
+            case ev.NodeLeft():
+                return (event.job, term(body.keeper)) not in self.departures
+            case ev.OperationRequested():
+                return body.request.id not in self.operations
+            case ev.OperationFinished():
+                tracked = self._tracked(event)
+                return tracked is not None and tracked.operation.state == "running"
+        return True
+
+    def apply(self, event: Fact) -> None:
+        if self.is_news(event):
+            self._apply_to_operation(event)
+            self._apply_to_job(event)
+            self._apply_to_tokens(event)
+
+    def _tracked(self, event: Fact) -> Tracked | None:
+        tracked = self.operations.get(event.operation or "")
+        return tracked if tracked and tracked.operation.job == event.job else None
+
+    def _apply_to_operation(self, event: Fact) -> None:
+        body = event.body
+        if isinstance(body, ev.OperationRequested):
+            request = body.request
+            operation = Operation(
+                id=request.id,
+                kind=request.kind,
+                job=event.job,
+                actor=event.actor,
+                trace_id=event.trace_id or request.trace_id,
+                state="running",
+                requested=event.time,
+                checkpoint=request.checkpoint,
+            )
+            self.operations[request.id] = Tracked(operation, request, not self.open_operation(event.job))
+        if (tracked := self._tracked(event)) is None:
+            return
+        match body:
+            case ev.StepEnded():
+                step = StepRecord.model_validate(dict(body, state=body.type.removeprefix("step_")))
+                tracked.change(steps=(*tracked.operation.steps, step))
+            case ev.CheckpointCommitted():
+                tracked.change(checkpoint=body.checkpoint.id, stored_bytes=body.checkpoint.stored_bytes)
+            case ev.JobRestored():
+                tracked.change(checkpoint=body.checkpoint)
+            case ev.BandwidthMeasured():
+                tracked.change(bandwidth=body.bandwidth)
+            case ev.OperationFinished():
+                tracked.change(
+                    state=body.outcome,
+                    finished=event.time,
+                    error=body.error,
+                    warnings=body.warnings,
+                    pause_seconds=body.pause_seconds,
+                )
+
+    def _apply_to_job(self, event: Fact) -> None:
+        job = self.jobs.get(event.job)
+        blank = Job(name=event.job, state="joining", size=0, members=(), updated=event.time)
+        change: dict[str, Any] = {}
+        match body := event.body:
+            case ev.NodeJoined() if job and job.state == "joining":
+                change = {"members": (*job.members, body.member)}
+            case ev.NodeJoined():
+                job = job or blank
+                change = {"members": (body.member,), "earlier": (), "size": body.size}
+            case ev.JobRestored():
+                job = job or blank
+                change = {"members": body.members, "earlier": job.earlier + job.members}
+                change["size"] = len(body.members)
+            case ev.NodeLeft():
+                self.departures[event.job, term(body.keeper)] = body
+            case ev.CheckpointCommitted():
+                self.checkpoints[body.checkpoint.id] = body.checkpoint
+                change = {"checkpoint": body.checkpoint.id}
+            case ev.CheckpointRemoved():
+                self.checkpoints.pop(body.checkpoint, None)
+                remaining = [c.id for c in self.checkpoints.values() if c.job == event.job]
+                change = {"checkpoint": remaining[-1] if remaining else None}
+            case ev.OperationRequested() | ev.OperationFinished():
+                pass
+            case _:
+                return
+        if job is not None:
+            self.jobs[event.job] = self._settled(job.model_copy(update=change), event)
+
+    def _settled(self, job: Job, event: Fact) -> Job:
+        members = tuple(self._with_departure(job.name, member) for member in job.members)
+        reasons = {member.left for member in members}
+        if None in reasons:
+            state = "running" if len(members) >= job.size else "joining"
+        else:
+            state = next((reason for reason in _DEPARTURES if reason in reasons), "exited")
+        tracked = self.open_operation(job.name)
+        return job.model_copy(
+            update={
+                "state": state,
+                "members": members,
+                "earlier": tuple(self._with_departure(job.name, member) for member in job.earlier),
+                "operation": tracked.operation.id if tracked else None,
+                "updated": max(job.updated, event.time),
+            }
+        )
+
+    def _with_departure(self, job: str, member: Member) -> Member:
+        if member.left is None and (report := self.departures.get((job, term(member.keeper)))):
+            return member.model_copy(update={"left": report.reason, "exit_code": report.exit_code})
+        return member
+
+    def _apply_to_tokens(self, event: Fact) -> None:
+        match body := event.body:
+            case ev.TokenCreated():
+                self.tokens[body.name] = (
+                    Token(name=body.name, role=body.role, created=event.time),
+                    body.digest,
+                )
+            case ev.TokenRevoked():
+                self.tokens.pop(body.name, None)
+
+
+def subjects(event: Fact) -> set[tuple[str, str]]:
+    """The kinds and values by which audit queries find the event."""
+    return {(kind, term(value)) for kind, value in _named(event.body) if value}
+
+
+def _named(body: ev.EventBody) -> Iterator[tuple[str, str | None]]:
+    match body:
+        case ev.NodeJoined():
+            yield "node", body.member.node
+        case ev.NodeLeft():
+            yield "node", body.node
+        case ev.OperationRequested():
+            yield "checkpoint", body.request.checkpoint
+            yield from (("node", node) for pair in body.request.node_map.items() for node in pair)
+            yield from (("gpu", gpu) for pair in body.request.gpu_map.items() for gpu in pair)
+        case ev.StepEnded():
+            yield "node", body.node
+            yield from (("gpu", gpu) for gpu in body.gpus)
+        case ev.CheckpointCommitted():
+            yield "checkpoint", body.checkpoint.id
+            yield from (("node", node) for node in body.checkpoint.nodes)
+        case ev.CheckpointRemoved():
+            yield "checkpoint", body.checkpoint
+        case ev.JobRestored():
+            yield "checkpoint", body.checkpoint
+            yield from (("node", member.node) for member in body.members)
+        case ev.OperationFinished():
+            yield "outcome", body.outcome
+        case ev.RequestDenied():
+            yield "outcome", "refused"

@@ -1,0 +1,70 @@
+"""What must hold before an event is accepted. Each rule runs with the job's stream locked."""
+
+from ranksnap.ledger.projection import Projection
+from ranksnap.model.errors import NotFound, Refused
+from ranksnap.model.events import (
+    CheckpointRemoved,
+    NewEvent,
+    NodeJoined,
+    OperationFinished,
+    OperationRequested,
+)
+
+_REVIVING = ("restore", "migrate")
+
+
+def no_checkpoint(checkpoint: str) -> NotFound:
+    return NotFound(f"there is no checkpoint {checkpoint}. `ranksnap ls` lists those that exist.")
+
+
+def one_operation_at_a_time(state: Projection, event: NewEvent) -> list[NewEvent]:
+    assert isinstance(event.body, OperationRequested)
+    if (other := state.open_operation(event.job)) is None:
+        return []
+    busy, asked = other.operation, event.body.request.id
+    refusal = OperationFinished(
+        outcome="refused",
+        error=f"job {event.job} is busy with {busy.kind} {busy.id}. "
+        f"Wait for it, or run `ranksnap cancel {busy.id}`.",
+    )
+    return [event.model_copy(update={"key": f"busy:{asked}", "operation": asked, "body": refusal})]
+
+
+def one_copy_at_a_time(state: Projection, event: NewEvent) -> list[NewEvent]:
+    assert isinstance(event.body, NodeJoined)
+    job, joiner = state.jobs.get(event.job), event.body.member
+    other = state.open_operation(event.job)
+    way_out = f"Choose another name, or run `ranksnap kill {event.job}` first."
+    if job is None or not job.live:
+        if other and other.operation.kind in _REVIVING:
+            raise Refused(
+                f"job {event.job} is being restored by {other.operation.id}. "
+                "Choose another name, or cancel that operation."
+            )
+    elif job.state != "joining":
+        nodes = ", ".join(member.node for member in job.live)
+        raise Refused(f"job {job.name} is already running on {nodes}. {way_out}")
+    elif any(member.node == joiner.node for member in job.members):
+        raise Refused(f"node {joiner.node} has already joined job {job.name}. {way_out}")
+    elif job.members[0].user != joiner.user:
+        raise Refused(f"job {job.name} belongs to {job.members[0].user}. Choose another name.")
+    elif job.size != event.body.size:
+        raise Refused(
+            f"job {job.name} was started with --nodes {job.size}, not {event.body.size}. "
+            "Give the same number on every node."
+        )
+    return []
+
+
+def checkpoint_is_unused(state: Projection, event: NewEvent) -> list[NewEvent]:
+    assert isinstance(event.body, CheckpointRemoved)
+    checkpoint = event.body.checkpoint
+    if checkpoint not in state.checkpoints:
+        raise no_checkpoint(checkpoint)
+    other = state.open_operation(event.job)
+    if other and other.request.kind in _REVIVING and other.request.checkpoint in (None, checkpoint):
+        raise Refused(
+            f"checkpoint {checkpoint} may be in use by {other.request.kind} {other.request.id}. "
+            "Remove it when that has ended."
+        )
+    return []

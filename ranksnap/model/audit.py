@@ -1,0 +1,64 @@
+"""Questions to the ledger, and their answers."""
+
+from typing import Annotated, Generic, Literal, TypeVar
+
+from pydantic import AwareDatetime, Field
+
+from ranksnap.model.operation import Outcome
+from ranksnap.model.record import Record
+
+_Item = TypeVar("_Item")
+_Term = Annotated[str, Field(max_length=256)]
+
+EventType = Literal[
+    "node_joined",
+    "node_left",
+    "operation_requested",
+    "step_completed",
+    "step_skipped",
+    "step_failed",
+    "step_undone",
+    "step_undo_failed",
+    "checkpoint_committed",
+    "checkpoint_removed",
+    "job_restored",
+    "bandwidth_measured",
+    "operation_finished",
+    "token_created",
+    "token_revoked",
+    "request_denied",
+]
+
+
+class Page(Record, Generic[_Item]):
+    items: tuple[_Item, ...]
+    next: str | None = None
+    """The cursor of the next page, if there is one."""
+
+
+class EventFilter(Record):
+    """An event must meet every condition that is set."""
+
+    job: _Term | None = None
+    operation: _Term | None = None
+    checkpoint: _Term | None = None
+    node: _Term | None = None
+    gpu: _Term | None = None
+    actor: _Term | None = None
+    type: EventType | None = None
+    outcome: Outcome | None = None
+    since: AwareDatetime | None = None
+    until: AwareDatetime | None = None
+
+
+class Verification(Record):
+    intact: bool
+    events: int
+    head: str | None
+    """The newest event's digest. Kept elsewhere, it shows later that nothing up to it was rewritten."""
+    faults: tuple[str, ...] = ()
+
+
+class Rebuilt(Record):
+    streams: int
+    events: int
