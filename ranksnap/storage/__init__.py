@@ -1,0 +1,5 @@
+"""Checkpoints as checksummed chunks, in a folder or an object store. See docs/storage.md."""
+
+from ranksnap.storage.store import Store
+
+__all__ = ["Store"]

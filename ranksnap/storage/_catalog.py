@@ -1,0 +1,118 @@
+"""The chunks that an upload need not send: those of earlier trees, and those that it has sent itself."""
+
+import asyncio
+import secrets
+import struct
+from collections.abc import Iterable
+
+import numpy as np
+
+from ranksnap.model.errors import StepError
+from ranksnap.storage import _index, _layout, _retention
+from ranksnap.storage._index import Index
+from ranksnap.storage._layout import Offer
+from ranksnap.storage._objects import Objects
+
+_MAX_LENDERS = 8
+_MAX_BORROWED_CHUNKS = 500_000
+_MIN_USE = 0.5
+"""A pack that is mostly out of date is not borrowed from, so that it goes with its last checkpoint."""
+
+PLACE = struct.Struct("<III")
+"""Pack, start and stored length: the end of an extent. As bytes, a million of them stay small."""
+_PENDING = b""
+
+
+class Catalog:
+    def __init__(self, objects: Objects, checkpoint: str) -> None:
+        self._objects = objects
+        self._checkpoint = checkpoint
+        self._hold = _layout.hold(checkpoint, secrets.token_hex(8))
+        self._holding = False
+        self._intact: dict[int, bool] = {}
+        self.packs: list[tuple[str, int]] = []
+        self.places: dict[bytes, bytes] = {}
+
+    async def borrow(self, job: str, node: str) -> None:
+        """Learn the trees that are most likely to be like this one. `_retention` says why this is safe."""
+        lenders = await self._lenders(job, node)
+        if not lenders:
+            return
+        await self.hold(key for index in lenders for key, _ in index.packs)
+        marks = {mark.key for mark in await self._objects.under(_layout.DAMAGED)}
+        for index in lenders:
+            if not await _retention.is_dropped(self._objects, index.checkpoint):
+                await asyncio.to_thread(self._learn, index, marks)
+
+    async def hold(self, packs: Iterable[str]) -> None:
+        """The first call keeps all that might be needed; the second lets go of what was not."""
+        foreign = {key for key in packs if _layout.owner(key) != self._checkpoint}
+        if foreign or self._holding:
+            self._holding = True
+            await _retention.hold(self._objects, self._hold, foreign)
+
+    async def claim(self, digests: list[bytes]) -> list[int]:
+        """Which of these chunks the caller has to store. No other caller is given them."""
+        for pack in {self._pack_of(digest) for digest in digests}:
+            if pack is not None and pack not in self._intact:
+                key, size = self.packs[pack]
+                self._intact[pack] = await self._objects.size(key) == size
+        claimed = []
+        for number, digest in enumerate(digests):
+            pack = self._pack_of(digest)
+            if digest not in self.places or (pack is not None and not self._intact[pack]):
+                self.places[digest] = _PENDING
+                claimed.append(number)
+        return claimed
+
+    def record(self, key: str, chunks: Iterable[tuple[bytes, int]]) -> None:
+        """A pack of this upload, with its chunks' digests and stored lengths."""
+        pack, start = len(self.packs), 0
+        for digest, stored in chunks:
+            self.places[digest] = PLACE.pack(pack, start, stored)
+            start += stored
+        self.packs.append((key, start))
+        self._intact[pack] = True
+
+    def _pack_of(self, digest: bytes) -> int | None:
+        place = self.places.get(digest)
+        return PLACE.unpack(place)[0] if place else None
+
+    async def _lenders(self, job: str, node: str) -> list[Index]:
+        offers: list[tuple[bool, bool, float, Offer]] = [
+            (offer.job == job, offer.node == node, item.modified.timestamp(), offer)
+            for item in await self._objects.under(_layout.CHECKPOINTS)
+            if (offer := _layout.parse_offer(item.key))
+        ]
+        lenders: list[Index] = []
+        seen: set[tuple[str, str]] = set()
+        for *_, offer in sorted(offers, reverse=True):
+            if len(lenders) == _MAX_LENDERS or sum(len(i.extents) for i in lenders) > _MAX_BORROWED_CHUNKS:
+                break
+            # A node's older trees add little to its newest. Unnamed nodes cannot be told apart.
+            if (offer.job, offer.node) in seen and offer.node != _layout.tag(""):
+                continue
+            data = await self._objects.get(_layout.tree(offer.tree))
+            try:
+                lenders.append(await asyncio.to_thread(_index.decode, data, offer.tree))
+            except StepError:
+                continue  # Being written, being deleted or damaged: it only saves nothing.
+            seen.add((offer.job, offer.node))
+        return lenders
+
+    def _learn(self, index: Index, damage_marks: set[str]) -> None:
+        extents = index.extents
+        _, first = np.unique(extents["pack"].astype(np.uint64) << 32 | extents["start"], return_index=True)
+        chunks = extents[first]
+        used = np.bincount(chunks["pack"], chunks["stored"], len(index.packs))
+        numbers = {key: number for number, (key, _) in enumerate(self.packs)}
+        lent: dict[int, int] = {}
+        for theirs, (key, size) in enumerate(index.packs):
+            if used[theirs] >= size * _MIN_USE and _layout.damage_mark(key) not in damage_marks:
+                lent[theirs] = numbers.get(key, len(self.packs))
+                if key not in numbers:
+                    self.packs.append((key, size))
+        for chunk in chunks:
+            digest, _, _, _, pack, start, stored = chunk.item()
+            if pack in lent:
+                self.places.setdefault(digest, PLACE.pack(lent[pack], start, stored))

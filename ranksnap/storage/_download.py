@@ -1,0 +1,149 @@
+"""Brings one node's image back, chunk by chunk, each verified before it is written into place."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import groupby
+from operator import attrgetter
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ranksnap.model.errors import StepError, Unavailable
+from ranksnap.model.manifest import Tree
+from ranksnap.storage import _chunks, _image, _index, _layout, _tasks
+from ranksnap.storage._index import Extents, Index
+from ranksnap.storage._objects import Objects
+
+_EXTENTS_PER_TASK = 512
+_ZEROS = bytes(1 << 20)
+
+
+class _Extent(NamedTuple):
+    digest: bytes
+    file: int
+    offset: int
+    length: int
+    pack: int
+    start: int
+    stored: int
+
+
+class _Damaged(Exception):
+    def __init__(self, extent: _Extent, fault: str) -> None:
+        self.extent, self.fault = extent, fault
+
+
+async def download(objects: Objects, tree: Tree, folder: Path, progress: Callable[[int], None]) -> None:
+    data = await objects.get(_layout.tree(tree.digest))
+    async with _tasks.threads() as threads:
+        index = await threads.run(_index.decode, data, tree.digest)
+        target = await threads.run(_Target, folder, index)
+        done = sum(size for _, size in index.files) - int(index.extents["length"].sum())
+
+        async def clear(gap: tuple[int, int, int]) -> None:
+            await threads.run(target.clear, *gap)
+
+        async def fill(extents: Extents) -> None:
+            nonlocal done
+            wanted = [_Extent(*fields) for fields in extents.tolist()]
+            if target.reused:
+                wanted = await threads.run(target.lacking, wanted)
+            if wanted:
+                start = min(extent.start for extent in wanted)
+                end = max(extent.start + extent.stored for extent in wanted)
+                stored = await objects.get_range(index.packs[wanted[0].pack][0], start, end)
+                if stored is None:
+                    raise _Damaged(wanted[0], "missing")
+                await threads.run(target.write, wanted, stored, start)
+            done += int(extents["length"].sum())
+            progress(done)
+
+        await _tasks.each(await threads.run(target.gaps), clear)
+        progress(done)
+        try:
+            await _tasks.each(await threads.run(_by_pack, index.extents), fill)
+        except _Damaged as damage:
+            raise await _reported(objects, index, damage) from None
+
+
+async def _reported(objects: Objects, index: Index, damage: _Damaged) -> StepError:
+    extent, pack = damage.extent, index.packs[damage.extent.pack][0]
+    if damage.fault == "altered":
+        # An upload notices a missing or short pack by itself, but must be told not to borrow this one.
+        with suppress(Unavailable):
+            await objects.put(_layout.damage_mark(pack), b"")
+    return StepError(
+        f"chunk {extent.digest.hex()} of {index.files[extent.file][0]} is {damage.fault} in the store "
+        f"({objects.name}/{pack}). Put that object back from a backup, or use another checkpoint."
+    )
+
+
+def _by_pack(extents: Extents) -> list[Extents]:
+    ordered = extents[np.lexsort((extents["start"], extents["pack"]))]
+    return [
+        pack[first : first + _EXTENTS_PER_TASK]
+        for pack in np.split(ordered, np.flatnonzero(np.diff(ordered["pack"])) + 1)
+        for first in range(0, len(pack), _EXTENTS_PER_TASK)
+    ]
+
+
+class _Target:
+    """The image's files. What they hold already is the node's cache: it is checked, and kept if right."""
+
+    def __init__(self, root: Path, index: Index) -> None:
+        self._extents = index.extents
+        _image.make_folders(root, index.folders)
+        made = [_image.make_file(root, name, size) for name, size in index.files]
+        self._files = [file for file, _ in made]
+        self.reused = {number for number, (_, had_contents) in enumerate(made) if had_contents}
+
+    def gaps(self) -> list[tuple[int, int, int]]:
+        """File, start and end of what must be zero, and may not be."""
+        gaps = []
+        for number in self.reused:
+            own = self._extents[self._extents["file"] == number]
+            starts = [0, *(own["offset"] + own["length"]).tolist()]
+            ends = [*own["offset"].tolist(), self._files[number].size]
+            for start, end in zip(starts, ends, strict=True):
+                step = 64 * len(_ZEROS)
+                gaps += [(number, at, min(at + step, end)) for at in range(start, end, step)]
+        return gaps
+
+    def clear(self, number: int, start: int, end: int) -> None:
+        with self._files[number].opened(os.O_RDWR) as descriptor:
+            while (start := _image.next_data(descriptor, start, end)) < end:
+                zeros = _ZEROS[: end - start]
+                if os.pread(descriptor, len(zeros), start) != zeros:
+                    _image.write_all(descriptor, zeros, start)
+                start += len(zeros)
+
+    def lacking(self, extents: list[_Extent]) -> list[_Extent]:
+        lacking = []
+        for number, group in _by_file(extents):
+            with self._files[number].opened(os.O_RDONLY) as descriptor:
+                lacking += [e for e in group if number not in self.reused or not _in_place(descriptor, e)]
+        return lacking
+
+    def write(self, extents: list[_Extent], stored: memoryview, base: int) -> None:
+        digest, data = None, None
+        for number, group in _by_file(extents):
+            with self._files[number].opened(os.O_WRONLY) as descriptor:
+                for extent in group:
+                    part = stored[extent.start - base :][: extent.stored]
+                    if len(part) < extent.stored:
+                        raise _Damaged(extent, "truncated")
+                    if extent.digest != digest:
+                        digest, data = extent.digest, _chunks.verified(part, extent.length, extent.digest)
+                    if data is None:
+                        raise _Damaged(extent, "altered")
+                    _image.write_all(descriptor, data, extent.offset)
+
+
+def _by_file(extents: list[_Extent]) -> Iterator[tuple[int, Iterator[_Extent]]]:
+    return groupby(sorted(extents, key=attrgetter("file")), key=attrgetter("file"))
+
+
+def _in_place(descriptor: int, extent: _Extent) -> bool:
+    return _chunks.digest(os.pread(descriptor, extent.length, extent.offset)) == extent.digest

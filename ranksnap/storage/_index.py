@@ -1,0 +1,70 @@
+"""The index of a tree: its files, and where each of their chunks is stored.
+
+Format 1 is the line `ranksnap tree 1`, then one zstd frame that holds a line of JSON and the extents.
+What no extent covers is zero.
+"""
+
+import json
+from dataclasses import dataclass
+
+import numpy as np
+import zstandard
+from blake3 import blake3
+from numpy.typing import NDArray
+
+from ranksnap.model.errors import StepError
+
+_MAGIC = b"ranksnap tree 1"
+
+EXTENT = np.dtype(
+    [
+        ("digest", "V32"),
+        ("file", "<u4"),
+        ("offset", "<u8"),
+        ("length", "<u4"),
+        ("pack", "<u4"),
+        ("start", "<u4"),
+        ("stored", "<u4"),
+    ]
+)
+Extents = NDArray[np.void]
+
+
+@dataclass(frozen=True)
+class Index:
+    checkpoint: str
+    folders: list[str]
+    files: list[tuple[str, int]]
+    """Names and sizes."""
+    packs: list[tuple[str, int]]
+    """Keys and sizes."""
+    extents: Extents
+    """By file, and then by offset."""
+
+    def encode(self) -> bytes:
+        head = {name: getattr(self, name) for name in ("checkpoint", "folders", "files", "packs")}
+        body = b"\n".join([json.dumps(head).encode(), self.extents.tobytes()])
+        return _MAGIC + b"\n" + zstandard.compress(body, 1)
+
+
+def decode(data: bytes | None, digest: str) -> Index:
+    if data is None or blake3(data).hexdigest() != digest:
+        fault = "missing from" if data is None else "damaged in"
+        raise StepError(f"the index trees/{digest} is {fault} the store. Use another checkpoint.")
+    magic, _, frame = data.partition(b"\n")
+    if magic != _MAGIC:
+        raise StepError(f"the index trees/{digest} is in a newer format than this one. Upgrade ranksnap.")
+    body = zstandard.decompress(frame)
+    line = body.index(b"\n")
+    head = json.loads(body[:line])
+    index = Index(
+        head["checkpoint"],
+        head["folders"],
+        [(name, size) for name, size in head["files"]],
+        [(key, size) for key, size in head["packs"]],
+        np.frombuffer(body, EXTENT, offset=line + 1),
+    )
+    for name in (*index.folders, *(name for name, _ in index.files)):
+        if "\0" in name or {"", ".", ".."} & set(name.split("/")):
+            raise StepError(f"the index trees/{digest} names {name!r}, which is outside the image")
+    return index

@@ -1,0 +1,54 @@
+"""Bounded concurrency that leaves nothing running behind it."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
+
+IN_FLIGHT = 20
+"""Requests at once. Each holds one pack at most, which bounds a transfer's memory."""
+
+
+async def together(work: Iterable[Coroutine[Any, Any, None]]) -> None:
+    """The first failure cancels the rest, and is raised as it is."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for coroutine in work:
+                group.create_task(coroutine)
+    except ExceptionGroup as failures:
+        first = failures.exceptions[0]
+        raise first from first.__cause__
+
+
+async def each(items: Iterable[_T], handle: Callable[[_T], Awaitable[None]]) -> None:
+    remaining = iter(items)
+
+    async def work() -> None:
+        for item in remaining:
+            await handle(item)
+
+    await together(work() for _ in range(IN_FLIGHT))
+
+
+class Threads:
+    """The store's own, so that slow disks never starve the event loop's shared threads."""
+
+    def __init__(self, pool: ThreadPoolExecutor) -> None:
+        self._pool = pool
+
+    async def run(self, function: Callable[..., _T], *arguments: object) -> _T:
+        return await asyncio.get_running_loop().run_in_executor(self._pool, function, *arguments)
+
+
+@asynccontextmanager
+async def threads() -> AsyncIterator[Threads]:
+    """On the way out, cancelled or not, waits until no thread touches the image any more."""
+    pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)) + 1, IN_FLIGHT), "ranksnap-store")
+    try:
+        yield Threads(pool)
+    finally:
+        await asyncio.to_thread(pool.shutdown, cancel_futures=True)

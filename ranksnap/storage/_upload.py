@@ -1,0 +1,137 @@
+"""Sends one node's image: read, cut, hash, leave out what is known, compress, and store as packs."""
+
+import asyncio
+import mmap
+import random
+import struct
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from blake3 import blake3
+
+from ranksnap.model.manifest import Tree
+from ranksnap.storage import _chunks, _cutting, _image, _layout, _retention, _tasks
+from ranksnap.storage._catalog import PLACE, Catalog
+from ranksnap.storage._cutting import Batch, Piece, Source
+from ranksnap.storage._index import EXTENT, Index
+from ranksnap.storage._objects import Objects
+
+_ORIGIN = struct.Struct("<32sIQI")
+"""Digest, file, offset and length: the start of an extent."""
+
+
+async def upload(
+    objects: Objects, checkpoint: str, folder: Path, job: str, node: str, progress: Callable[[int], None]
+) -> Tree:
+    await _retention.refuse_if_dropped(objects, checkpoint)
+    job, node = _layout.tag(job), _layout.tag(node)
+    catalog = Catalog(objects, checkpoint)
+    async with _tasks.threads() as threads:
+        folders, files = await threads.run(_image.survey, folder)
+        await catalog.borrow(job, node)
+        sender = _Sender(objects, checkpoint, catalog, threads, progress)
+        await sender.send(list(_cutting.sources(files)))
+        index = await threads.run(sender.index, folders, files)
+        data = await threads.run(index.encode)
+        digest = (await threads.run(_chunks.digest, data)).hex()
+    await objects.flush(_layout.packs(checkpoint))
+    await catalog.hold(key for key, _ in index.packs)
+    await objects.put(_layout.offer(_layout.Offer(checkpoint, job, node, digest)), b"")
+    await objects.put(_layout.tree(digest), data)
+    await _retention.refuse_if_dropped(objects, checkpoint)
+    return Tree(digest=digest, size=sum(file.size for file in files), stored_bytes=sender.added + len(data))
+
+
+class _Sender:
+    def __init__(
+        self,
+        objects: Objects,
+        checkpoint: str,
+        catalog: Catalog,
+        threads: _tasks.Threads,
+        progress: Callable[[int], None],
+    ) -> None:
+        self._objects = objects
+        self._checkpoint = checkpoint
+        self._catalog = catalog
+        self._threads = threads
+        self._progress = progress
+        self._sources: asyncio.LifoQueue[Source | None] = asyncio.LifoQueue()
+        self._unread = 0
+        self._origins = bytearray()
+        self._done = 0
+        self.added = 0
+
+    async def send(self, sources: list[Source]) -> None:
+        # Nodes with the same data start at different places, and so share the work of sending it.
+        random.shuffle(sources)
+        self._unread = len(sources)
+        for source in sources:
+            self._sources.put_nowait(source)
+        if sources:
+            await _tasks.together(self._work() for _ in range(_tasks.IN_FLIGHT))
+
+    async def _work(self) -> None:
+        """A source is read by one worker at a time, and is handed on before its batch is stored."""
+        buffer = memoryview(mmap.mmap(-1, _cutting.MAX_BATCH, flags=mmap.MAP_PRIVATE))
+        while source := await self._sources.get():
+            batch = await self._threads.run(source.read, buffer)
+            self._unread -= batch.last
+            if not batch.last:
+                self._sources.put_nowait(source)
+            elif not self._unread:
+                self._sources.put_nowait(None)
+            await self._store(batch, buffer)
+            self._done += batch.covered
+            self._progress(self._done)
+        self._sources.put_nowait(None)
+
+    async def _store(self, batch: Batch, buffer: memoryview) -> None:
+        digests = await self._threads.run(_digests, batch.pieces, buffer)
+        for digest, piece in zip(digests, batch.pieces, strict=True):
+            self._origins += _ORIGIN.pack(digest, piece.file, piece.offset, piece.length)
+        claimed = await self._catalog.claim(digests)
+        if not claimed:
+            return
+        lengths = await self._threads.run(_pack, [batch.pieces[number] for number in claimed], buffer)
+        chunks = [(digests[number], length) for number, length in zip(claimed, lengths, strict=True)]
+        # Named by its contents, so that a repeat, or another node with the same data, finds it there.
+        name = blake3(b"".join(digest + length.to_bytes(4, "little") for digest, length in chunks))
+        key, size = f"{_layout.packs(self._checkpoint)}/{name.hexdigest(20)}", sum(lengths)
+        if await self._objects.size(key) != size and await self._objects.add(key, buffer[:size]):
+            self.added += size
+        self._catalog.record(key, chunks)
+
+    def index(self, folders: list[str], files: list[_image.File]) -> Index:
+        table = bytearray()
+        for origin in _ORIGIN.iter_unpack(self._origins):
+            table += _ORIGIN.pack(*origin) + self._catalog.places[origin[0]]
+        assert _ORIGIN.size + PLACE.size == EXTENT.itemsize
+        self._origins.clear()
+        self._catalog.places.clear()
+        extents = np.frombuffer(table, EXTENT)
+        extents = extents[np.lexsort((extents["offset"], extents["file"]))]
+        # Packs are listed by key, so that the index does not depend on which was stored first.
+        known = self._catalog.packs
+        packs = sorted({known[number] for number in np.unique(extents["pack"])})
+        numbers = {pack: number for number, pack in enumerate(packs)}
+        extents["pack"] = np.array([numbers.get(pack, 0) for pack in known], np.uint32)[extents["pack"]]
+        return Index(self._checkpoint, folders, [(file.name, file.size) for file in files], packs, extents)
+
+
+def _digests(pieces: list[Piece], buffer: memoryview) -> list[bytes]:
+    return [_chunks.digest(buffer[piece.start : piece.start + piece.length]) for piece in pieces]
+
+
+def _pack(pieces: list[Piece], buffer: memoryview) -> list[int]:
+    """Moves the chunks' stored forms to the front of the buffer, and returns their lengths."""
+    lengths, end = [], 0
+    for piece in pieces:
+        data = buffer[piece.start : piece.start + piece.length]
+        stored = _chunks.compressed(data) or data
+        if stored is not data or end != piece.start:
+            buffer[end : end + len(stored)] = stored
+        lengths.append(len(stored))
+        end += len(stored)
+    return lengths

@@ -1,0 +1,147 @@
+"""The store: what the activities call. Nothing here blocks the event loop, and all can be cancelled."""
+
+import asyncio
+import importlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from blake3 import blake3
+
+from ranksnap.model.errors import BadUsage, NotFound, Refused, StepError
+from ranksnap.model.manifest import Manifest, Tree
+from ranksnap.storage import _layout, _retention
+from ranksnap.storage._folder import Folder
+from ranksnap.storage._objects import Objects, open_bucket
+
+_SCHEMES = ("s3", "gs", "az")
+
+
+class Store:
+    """A store that is down, full or closed to us raises `Unavailable`; damaged data raises `StepError`."""
+
+    def __init__(self, location: str | Path) -> None:
+        """A folder or a URL. It is first touched when it is first used."""
+        self._objects = _open(str(location))
+
+    async def upload(
+        self,
+        checkpoint: str,
+        folder: Path,
+        progress: Callable[[int], None] | None = None,
+        *,
+        job: str = "",
+        node: str = "",
+    ) -> Tree:
+        """Store one node's image. A repeat sends only what has not arrived yet.
+
+        `progress` is called on the event loop with the bytes of the image that are done so far.
+        `job` and `node` lead to the earlier images that this one is most like.
+        """
+        await _load("_upload")
+        from ranksnap.storage._upload import upload
+
+        return await upload(self._objects, checkpoint, folder, job, node, progress or _ignore)
+
+    async def download(self, tree: Tree, folder: Path, progress: Callable[[int], None] | None = None) -> None:
+        """Write an image into a folder, verified. Chunks that its files already hold are not fetched."""
+        await _load("_download")
+        from ranksnap.storage._download import download
+
+        await download(self._objects, tree, folder, progress or _ignore)
+
+    async def commit(self, manifest: Manifest) -> str:
+        """Make the checkpoint exist, and return the digest that the ledger must keep."""
+        objects, checkpoint = self._objects, manifest.id
+        offers = [_layout.parse_offer(item.key) for item in await objects.under(_layout.records(checkpoint))]
+        await _retention.refuse_if_dropped(objects, checkpoint)
+        uploaded = {offer.tree for offer in offers if offer}
+        for image in manifest.images:
+            if image.tree.digest not in uploaded:
+                raise StepError(
+                    f"the image of {image.node} is not in the store {objects.name}. "
+                    "Give the server and every agent the same store, in RANKSNAP_STORE."
+                )
+        key, data = _layout.manifest(checkpoint), (await asyncio.to_thread(manifest.model_dump_json)).encode()
+        ours = await objects.create(key, data) or await objects.get(key) == data
+        await _retention.refuse_if_dropped(objects, checkpoint)
+        if not ours:
+            raise StepError(f"checkpoint {checkpoint} is already committed, with another manifest")
+        return blake3(data).hexdigest()
+
+    async def manifest(self, checkpoint: str, digest: str) -> Manifest:
+        data = await self._objects.get(_layout.manifest(checkpoint))
+        if await _retention.is_dropped(self._objects, checkpoint):
+            raise NotFound(f"checkpoint {checkpoint} was removed from the store {self._objects.name}")
+        if data is None:
+            raise NotFound(f"the manifest of {checkpoint} is missing from the store {self._objects.name}")
+        if blake3(data).hexdigest() != digest:
+            raise StepError(
+                f"the manifest of {checkpoint} in the store {self._objects.name} does not match its digest "
+                "in the ledger: it was damaged or altered. Use another checkpoint."
+            )
+        return await asyncio.to_thread(_parse_manifest, checkpoint, data)
+
+    async def drop(self, checkpoint: str) -> None:
+        """Abort or remove a checkpoint, for good. `collect` frees its room."""
+        await self._objects.put(_layout.tombstone(checkpoint), b"")
+        await self._objects.delete_under(_layout.records(checkpoint))
+
+    async def collect(self) -> int:
+        """Delete what no checkpoint needs, and return its size in bytes. Safe at any time."""
+        return await _retention.collect(self._objects)
+
+    async def put_blob(self, key: str, data: bytes) -> None:
+        """Keep a small value. A key is plain names joined by `/`."""
+        await self._objects.put(_layout.blob(key), data)
+
+    async def get_blob(self, key: str) -> bytes:
+        data = await self._objects.get(_layout.blob(key))
+        if data is None:
+            raise NotFound(f"{key} is not in the store {self._objects.name}")
+        return data
+
+    async def delete_blobs(self, prefix: str) -> None:
+        """Delete every value whose key starts with these whole names: `a/b` covers `a/b/c`, not `a/bc`."""
+        key = _layout.blob(prefix.removesuffix("/"))
+        await self._objects.delete_under(key)
+        if await self._objects.exists(key):
+            await self._objects.delete([key])
+
+
+def _open(location: str) -> Objects:
+    if not location or "\0" in location:
+        raise BadUsage("RANKSNAP_STORE must name a folder, or a URL such as s3://bucket/prefix")
+    if "://" not in location:
+        return Folder(Path(location).expanduser().absolute())
+    try:
+        url = urlsplit(location)
+    except ValueError as error:
+        raise BadUsage(f"RANKSNAP_STORE is not a valid URL: {error}") from None
+    if "@" in url.netloc:
+        raise BadUsage("RANKSNAP_STORE must hold no credentials: give them in the environment")
+    if url.scheme == "file" and not url.netloc and url.path:
+        return Folder(Path(unquote(url.path)))
+    if url.scheme not in _SCHEMES or not url.netloc:
+        raise BadUsage(f"{location!r} is not a store: give a folder, or s3://, gs:// or az:// and a bucket")
+    return open_bucket(location)
+
+
+def _parse_manifest(checkpoint: str, data: bytes) -> Manifest:
+    version = json.loads(data).get("version")
+    if version != 1:
+        raise Refused(
+            f"checkpoint {checkpoint} has a manifest of version {version}, and this release reads "
+            "version 1. Upgrade ranksnap."
+        )
+    return Manifest.model_validate_json(data)
+
+
+async def _load(module: str) -> None:
+    """The data path needs numpy, which is slow to import, and which the server does without."""
+    await asyncio.to_thread(importlib.import_module, f"{__package__}.{module}")
+
+
+def _ignore(done: int) -> None:
+    pass
