@@ -12,6 +12,7 @@ from ranksnap import paths
 from ranksnap.lab.services import SERVICES, Services
 from ranksnap.toolchain import cuda_checkpoint
 from ranksnap.toolchain.install import ensure_tools
+from tests.cluster import Cluster
 
 
 def pytest_addoption(parser):
@@ -22,11 +23,26 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
         items[:] = [item for item in items if not item.get_closest_marker("full")]
+    # Files that need guests run last, so that no guest idles beside other tests.
+    with_guests = {item.path for item in items if "rdma_lab" in item.fixturenames}
+    items.sort(key=lambda item: item.path in with_guests)
     for item in items:
+        if {"lab", "rdma_lab", "new_cluster"} & set(item.fixturenames):
+            item.add_marker("root")
         if item.get_closest_marker("gpu") and not cuda_checkpoint.has_driver():
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
         if item.get_closest_marker("root") and os.geteuid() != 0:
             item.add_marker(pytest.mark.skip(reason="needs root"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed:
+        for value in (item.funcargs or {}).values():
+            if isinstance(value, Cluster):
+                report.sections.extend(value.log_tails().items())
+    return report
 
 
 @pytest.fixture(scope="session")
@@ -65,3 +81,40 @@ def database_url(_shared_services):
         thread.submit(asyncio.run, execute(f"CREATE DATABASE {name}")).result()
         yield f"{server.rpartition('/')[0]}/{name}"
         thread.submit(asyncio.run, execute(f"DROP DATABASE {name} WITH (FORCE)")).result()
+
+
+def _lab(reuse, tmp_path_factory, tools, *options):
+    """The lab in the home that the variable `reuse` names, which is left up, or else a new one."""
+    kept = os.environ.get(reuse)
+    cluster = Cluster(kept or tmp_path_factory.mktemp("lab"), tools=tools)
+    try:
+        yield cluster.up(*([] if kept and (cluster.home / "run/lab.json").exists() else options))
+    finally:
+        if not kept:
+            cluster.down()
+
+
+@pytest.fixture(scope="session")
+def lab(tmp_path_factory, tools):
+    """Four namespace nodes."""
+    yield from _lab("RANKSNAP_TEST_LAB", tmp_path_factory, tools, "--nodes", 4)
+
+
+@pytest.fixture(scope="session")
+def rdma_lab(tmp_path_factory, tools):
+    """Two guests with Soft-RoCE."""
+    yield from _lab("RANKSNAP_TEST_RDMA_LAB", tmp_path_factory, tools, "--nodes", 2, "--rdma")
+
+
+@pytest.fixture
+def new_cluster(tmp_path_factory, tools):
+    """Makes a `Cluster` of the test's own, with nothing started yet, and takes it down afterwards."""
+    made = []
+
+    def make(home=None, **settings):
+        made.append(Cluster(home or tmp_path_factory.mktemp("home"), **{"tools": tools, **settings}))
+        return made[-1]
+
+    yield make
+    for cluster in made:
+        cluster.down()

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from ranksnap.cli.services import AsJson, say
+
 
 def setup(
     cuda_checkpoint: Annotated[
@@ -17,7 +19,7 @@ def setup(
         Path | None,
         typer.Option(help="Write only the node's tools, to a folder for other machines.", metavar="DIR"),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Install what this machine needs: CRIU, ranksnap's libraries, Temporal and PostgreSQL.
 
@@ -28,9 +30,6 @@ def setup(
     from ranksnap import paths
     from ranksnap.toolchain import cuda_checkpoint as nvidia
     from ranksnap.toolchain import install, programs
-
-    def say(line: str) -> None:
-        typer.echo(line, err=True)
 
     tools = bundle.absolute() if bundle else paths.tools()
     installed = (tools / "bin" / nvidia.NAME).exists()

@@ -61,11 +61,12 @@ class Daemon:
         # A caller that lives on, such as a test run, must not keep it as a zombie.
         threading.Thread(target=child.wait, daemon=True).start()
 
-    def wait_until(self, ready: Callable[[], object]) -> None:
+    def wait_until(self, ready: Callable[[], object]) -> HostProcess:
         if not holds_within(_START_SECONDS, lambda: not self.process or ready()):
             raise self._failure(f"was not ready after {_START_SECONDS} s")
-        if not self.process:
+        if not (process := self.process):
             raise self._failure("exited while it was starting")
+        return process
 
     def _failure(self, what: str) -> Unavailable:
         last_words = tail(self.log.read_text(errors="replace"))

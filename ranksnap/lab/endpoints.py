@@ -68,5 +68,9 @@ class Endpoints(Record):
     def write(self, home: Path) -> None:
         write_private(home / endpoints_file().name, self.model_dump_json(indent=2) + "\n")
 
+    def for_users(self) -> dict[str, object]:
+        """All but the database, which only the server talks to."""
+        return self.model_dump(exclude={"database"})
+
     def ports(self) -> list[int]:
         return [port_of(address) for address in (self.api, self.database, self.temporal, self.temporal_ui)]

@@ -98,11 +98,11 @@ class Services:
         if "postgres" in names:
             self._postgres.stop()
 
-    def node_environment(self, node_dir: Path) -> dict[str, str]:
-        """The settings of a node that keeps its state in `node_dir`."""
+    def node_environment(self) -> dict[str, str]:
+        """The settings of this machine as a node."""
         return {
             "RANKSNAP_HOME": str(self.home),
-            "RANKSNAP_NODE_DIR": str(node_dir),
+            "RANKSNAP_NODE_DIR": str(self._agent.node_dir),
             "RANKSNAP_STORE": self.store,
             "RANKSNAP_TOOLS": str(paths.tools()),
             "RANKSNAP_TEMPORAL": self.endpoints.temporal,
@@ -132,7 +132,7 @@ class Services:
             settings |= {"RANKSNAP_HOME": str(self.home), "RANKSNAP_STORE": self.store}
             Daemon(self.home, name).start([*RANKSNAP, "server"], self.environment | settings)
         else:
-            self._agent.start(self.environment | self.node_environment(self._agent.node_dir))
+            self._agent.start(self.environment | self.node_environment())
 
     def _launch_temporal(self, endpoints: Endpoints) -> None:
         folder = self.home / "temporal"

@@ -1,0 +1,55 @@
+"""`ranksnap lab`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from ranksnap import paths
+from ranksnap.cli.services import AsJson, down, say
+from ranksnap.model.errors import BadUsage
+
+app = typer.Typer(help="Run a cluster on this machine, with namespaces or RDMA guests as its nodes.")
+
+
+@app.command()
+def up(
+    nodes: Annotated[int | None, typer.Option(help="How many; 2 in a new lab.", metavar="N")] = None,
+    rdma: Annotated[bool, typer.Option("--rdma", help="Make them QEMU guests with Soft-RoCE.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Start the services and the nodes n1, n2, ...
+
+    Run it again to start whatever has died, and to give guests the current code and tools.
+    """
+    from ranksnap import settings
+    from ranksnap.lab.cluster import Lab
+
+    settings.load()
+    lab = Lab(paths.home(), say)
+    running = lab.up(nodes, rdma)
+    endpoints = lab.services.endpoints
+    if as_json:
+        state = {"nodes": [node.model_dump() for node in running], "pids": lab.services.pids()}
+        typer.echo(json.dumps(endpoints.for_users() | state))
+    else:
+        typer.echo(f"Up. Nodes: {' '.join(node.name for node in running)}")
+        typer.echo(f"API: {endpoints.api}  Temporal UI: {endpoints.temporal_ui}")
+        typer.echo(f"Shared folder: {paths.home() / 'share'}")
+
+
+@app.command("exec", context_settings={"allow_interspersed_args": False})
+def exec_(node: str, command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]) -> None:
+    """Run a command on a node, passing on its input, its output and its exit code.
+
+    Example: ranksnap lab exec n1 -- ranksnap run --job demo --detach -- sleep 600
+    """
+    from ranksnap.lab.cluster import Lab
+
+    command = command[1:] if command[0] == "--" else command
+    if not command:
+        raise BadUsage("no command was given. Write it after `--`.")
+    Lab(paths.home(), say).become(node, command)
+
+
+app.command()(down)

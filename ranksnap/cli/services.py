@@ -1,0 +1,43 @@
+"""`ranksnap up` and `ranksnap down`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from ranksnap import paths
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+
+
+def say(line: str) -> None:
+    """Progress goes to standard error, so that standard output holds only the result."""
+    typer.echo(line, err=True)
+
+
+def up(as_json: AsJson = False) -> None:
+    """Start PostgreSQL, Temporal and its UI, the server and an agent, all on this machine.
+
+    Run it again to start whichever of them has died.
+    """
+    from ranksnap import settings
+    from ranksnap.lab.services import SERVICES, Services
+    from ranksnap.toolchain.commands import require_root
+    from ranksnap.toolchain.install import ensure_tools
+
+    require_root("`ranksnap up`, whose agent runs CRIU,")
+    services = Services(paths.home(), say)
+    with services.exclusive():
+        settings.load()
+        ensure_tools(say)
+        endpoints = services.start(*SERVICES)
+    document = json.dumps(endpoints.for_users() | {"pids": services.pids()})
+    typer.echo(document if as_json else f"Up. API: {endpoints.api}  Temporal UI: {endpoints.temporal_ui}")
+
+
+def down(as_json: AsJson = False) -> None:
+    """Stop all that `up` or `lab up` started, jobs included. Checkpoints and the ledger are kept."""
+    from ranksnap.lab.cluster import Lab
+
+    Lab(paths.home(), say).down()
+    typer.echo(json.dumps({"state": "down"}) if as_json else "Down.")

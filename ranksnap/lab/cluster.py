@@ -1,0 +1,155 @@
+"""The lab of one home: its services, its network and its nodes."""
+
+import os
+import platform
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from ranksnap.lab import guest_image, namespace_node
+from ranksnap.lab.daemon import write_private
+from ranksnap.lab.guest_node import GuestNode
+from ranksnap.lab.guest_payload import write_payload
+from ranksnap.lab.network import Hub, seen_from_nodes
+from ranksnap.lab.node import Node, RunningNode, hosts_file, in_folder
+from ranksnap.lab.services import SERVICES, Services
+from ranksnap.model.errors import BadUsage, NotFound, Refused
+from ranksnap.model.record import Record
+from ranksnap.toolchain import apt
+from ranksnap.toolchain.commands import Say, require_root
+from ranksnap.toolchain.install import ensure_tools
+
+_DEFAULT_NODES = 2
+_MOST_NAMESPACES = 64
+_MOST_GUESTS = 8
+_PASSED_ON = ("RANKSNAP_", "OTEL_", "AWS_", "TRACEPARENT")
+
+
+class _Layout(Record):
+    nodes: int
+    rdma: bool
+    store: str
+    settings: dict[str, str]
+    """Those of the last `lab up`."""
+
+    def __str__(self) -> str:
+        return f"{self.nodes} {'guests' if self.rdma else 'namespace nodes'}"
+
+
+def _callers_settings() -> dict[str, str]:
+    passed = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
+    passed.pop("RANKSNAP_DATABASE", None)
+    return passed
+
+
+class Lab:
+    def __init__(self, home: Path, say: Say) -> None:
+        self.services = Services(home, say)
+        self._home = home
+        self._say = say
+        self._hub = Hub(home)
+        self._layout_file = home / "run/lab.json"
+
+    def up(self, nodes: int | None = None, rdma: bool = False) -> list[RunningNode]:
+        """Starts whatever is not running. A lab that is up keeps its number and kind of nodes."""
+        most = _MOST_GUESTS if rdma else _MOST_NAMESPACES
+        if nodes is not None and not 1 <= nodes <= most:
+            raise BadUsage(f"--nodes takes 1 to {most}{' with --rdma' if rdma else ''}, not {nodes}.")
+        if rdma and platform.machine() != "x86_64":
+            raise Refused(f"RDMA guests need an x86-64 machine, and this one is {platform.machine()}.")
+        require_root("`ranksnap lab up`")
+        with self.services.exclusive():
+            layout = self._choose_layout(nodes, rdma)
+            apt.install(
+                namespace_node.PACKAGES + (guest_image.HOST_PACKAGES if layout.rdma else ()), self._say
+            )
+            ensure_tools(self._say)
+            write_private(self._layout_file, layout.model_dump_json())
+            members = self._nodes(layout)
+            self._lay_network(members)
+            if layout.rdma:
+                self._boot([node for node in members if isinstance(node, GuestNode)], layout.store)
+            endpoints = self.services.start("postgres", "temporal")
+            self._hub.relay([endpoints.api, endpoints.temporal, layout.store, *layout.settings.values()])
+            self._say(f"Waiting for {', '.join(node.name for node in members)}")
+            with ThreadPoolExecutor(len(members)) as pool:
+                started = [pool.submit(node.start, self._settings(node, layout)) for node in members]
+                self.services.start("server")
+                return [node.result() for node in started]
+
+    def become(self, name: str, command: Sequence[str]) -> NoReturn:
+        """Runs the command on a node, in place of this process."""
+        require_root("`ranksnap lab exec`")
+        layout = self._layout()
+        if not layout:
+            raise Refused(f"no lab is up in {self._home}. Run `ranksnap lab up`.")
+        nodes = {node.name: node for node in self._nodes(layout)}
+        if name not in nodes:
+            raise NotFound(f"the lab has no node {name!r}. Its nodes are {', '.join(nodes)}.")
+        endpoints = self.services.endpoints
+        settings = {"RANKSNAP_TOKEN": endpoints.token, **self._settings(nodes[name], layout)}
+        settings |= seen_from_nodes({"RANKSNAP_API": endpoints.api})
+        folder = "/"
+        with suppress(FileNotFoundError):
+            folder = os.getcwd()
+        nodes[name].become(in_folder(folder, command), settings)
+
+    def down(self) -> None:
+        """Ends the nodes, their jobs and the services. The ledger and the store are kept."""
+        if (self._home / "run").is_dir():
+            require_root(f"stopping what runs in {self._home}")
+            with self.services.exclusive():
+                self._remove_nodes()
+                self.services.stop(*SERVICES)
+
+    def _layout(self) -> _Layout | None:
+        try:
+            return _Layout.model_validate_json(self._layout_file.read_bytes())
+        except FileNotFoundError:
+            return None
+
+    def _choose_layout(self, nodes: int | None, rdma: bool) -> _Layout:
+        old = self._layout()
+        if old and self._hub.holder.process:
+            if nodes not in (None, old.nodes) or (rdma and not old.rdma):
+                raise Refused(f"the lab in {self._home} is up with {old}. Run `ranksnap lab down` first.")
+            return old.model_copy(update={"settings": _callers_settings()})
+        self._remove_nodes()
+        return _Layout(
+            nodes=nodes or _DEFAULT_NODES, rdma=rdma, store=self.services.store, settings=_callers_settings()
+        )
+
+    def _nodes(self, layout: _Layout) -> list[Node]:
+        kind = GuestNode if layout.rdma else namespace_node.NamespaceNode
+        return [kind(self._home, self._hub, number) for number in range(1, layout.nodes + 1)]
+
+    def _settings(self, node: Node, layout: _Layout) -> dict[str, str]:
+        settings = layout.settings | _callers_settings() | self.services.node_environment()
+        settings |= {"RANKSNAP_STORE": layout.store}
+        settings |= {"RANKSNAP_NODE": node.name, "RANKSNAP_NODE_ADDRESS": node.address}
+        return seen_from_nodes(settings) | node.own_settings()
+
+    def _lay_network(self, nodes: list[Node]) -> None:
+        for folder in ("lab", "share"):
+            (self._home / folder).mkdir(exist_ok=True)
+        lines = ["127.0.0.1 localhost", "::1 localhost", *(f"{node.address} {node.name}" for node in nodes)]
+        hosts = hosts_file(self._home)
+        if not self._hub.holder.process:
+            hosts.write_text("\n".join(lines) + "\n")
+            hosts.chmod(0o644)
+            self._hub.start()
+
+    def _boot(self, guests: list[GuestNode], store: str) -> None:
+        image = guest_image.guest_image(self._say)
+        write_payload(self._home / "lab", image)
+        for guest in guests:
+            guest.boot(image, store)
+
+    def _remove_nodes(self) -> None:
+        if layout := self._layout():
+            with ThreadPoolExecutor(layout.nodes) as pool:
+                list(pool.map(lambda node: node.stop(), self._nodes(layout)))
+        self._hub.stop()
+        self._layout_file.unlink(missing_ok=True)
