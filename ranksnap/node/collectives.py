@@ -13,8 +13,7 @@ from ranksnap.model import cut
 from ranksnap.model.cut import CutReport, Tally
 from ranksnap.model.errors import StepError
 from ranksnap.model.process import Process
-from ranksnap.node.gpu.channel import Channel
-from ranksnap.node.gpu.parallel import on_each
+from ranksnap.node.control import Answer, Channel
 
 _ANSWER_SECONDS = 5.0
 _POLL_SECONDS = 0.002
@@ -32,22 +31,21 @@ class Cut:
 
     def nccl_ranks(self, processes: Sequence[Process]) -> tuple[int, ...]:
         """The `job_pid` of each process that shares a communicator with another rank. Holds nothing."""
-        reports = on_each(self._nccl.members(processes), lambda p: _ask(self._nccl, p, "count", ""))
-        return tuple(process.job_pid for process, report in reports.items() if not report.empty)
+        answers = self._nccl.ask(processes, "count", timeout=_ANSWER_SECONDS)
+        return tuple(answer.process.job_pid for answer in answers if answer.body)
 
     def hold(self, processes: Sequence[Process], peers: Sequence[CutReport], timeout: float) -> CutReport:
         """One round, of a second at most: lets ranks catch up with each other and with `peers`.
 
         The ranks stay held until `release`, whether or not the report is part of a cut.
         """
-        self._hooks.hold()
-        self._nccl.hold()
-        with_hooks, with_nccl = self._hooks.members(processes), self._nccl.members(processes)
+        self._hooks.close_gate()
+        self._nccl.close_gate()
         started = time.monotonic()
         targets = _highest(cut.merge(peers))
         first: CutReport | None = None
         while True:
-            report = self._advance(with_hooks, with_nccl, targets)
+            report = self._advance(processes, targets)
             first = first or report
             known, targets = targets, _raised(targets, cut.lagging([report]))
             behind = any(tally.low < targets.get(name, 0) for name, tally in report.tallies.items())
@@ -59,31 +57,26 @@ class Cut:
             time.sleep(_POLL_SECONDS)
 
     def release(self, processes: Sequence[Process]) -> None:
-        self._nccl.release()
-        self._hooks.release()
+        self._nccl.open_gate()
+        self._hooks.open_gate()
         # NCCL first: a thread that waits there may hold the interpreter lock, which the hooks need.
         try:
-            on_each(self._nccl.members(processes), lambda p: _ask(self._nccl, p, "release", ""))
+            self._nccl.ask(processes, "release", timeout=_ANSWER_SECONDS)
         finally:
-            on_each(self._hooks.members(processes), lambda p: _ask(self._hooks, p, "release", ""))
+            self._hooks.ask(processes, "release", timeout=_ANSWER_SECONDS)
 
-    def _advance(
-        self, with_hooks: Sequence[Process], with_nccl: Sequence[Process], targets: Mapping[str, int]
-    ) -> CutReport:
-        safepoint = f"hold\nsafepoint {targets.get('safepoint', 0)}\n"
-        counters = "hold\n" + "".join(f"{name} {n}\n" for name, n in targets.items() if name != "safepoint")
-        safepoints = on_each(
-            with_hooks, lambda p: _ask(self._hooks, p, safepoint, "has not reached a safepoint()")
+    def _advance(self, processes: Sequence[Process], targets: Mapping[str, int]) -> CutReport:
+        answers = self._hooks.ask(
+            processes, "hold", str(targets.get("safepoint", 0)), timeout=_ANSWER_SECONDS
         )
+        safepoints = {a.process: _parse(a, "has not reached a safepoint()") for a in answers}
         # On its way to a safepoint a rank must be free to communicate.
-        on_the_way = {process for process, report in safepoints.items() if report.moving}
-        collectives = on_each(
-            with_nccl,
-            lambda p: _ask(
-                self._nccl, p, "release" if p in on_the_way else counters, "is inside an NCCL call"
-            ),
-        )
-        return cut.merge([*safepoints.values(), *collectives.values()])
+        on_the_way = [process for process, report in safepoints.items() if report.moving]
+        others = [process for process in processes if process not in on_the_way]
+        counters = "".join(f"{name} {count}\n" for name, count in targets.items() if name != "safepoint")
+        answers = self._nccl.ask(on_the_way, "release", timeout=_ANSWER_SECONDS)
+        answers += self._nccl.ask(others, "hold", counters, timeout=_ANSWER_SECONDS)
+        return cut.merge([*safepoints.values(), *(_parse(a, "is inside an NCCL call") for a in answers)])
 
 
 def _highest(report: CutReport) -> dict[str, int]:
@@ -94,10 +87,10 @@ def _raised(targets: Mapping[str, int], report: CutReport) -> dict[str, int]:
     return {**targets, **{name: max(n, targets.get(name, 0)) for name, n in _highest(report).items()}}
 
 
-def _ask(channel: Channel, process: Process, request: str, doing: str) -> CutReport:
+def _parse(answer: Answer, doing: str) -> CutReport:
     """An answer has a line `NAME COUNT PARTIES` for each counter, and `moving` unless the rank is at rest."""
-    parts = []
-    for line in channel.ask(process, request, _ANSWER_SECONDS):
+    process, parts = answer.process, []
+    for line in answer.body.splitlines():
         if line == "moving":
             parts.append(CutReport(moving=(f"{process} {doing}",)))
         elif counter := _COUNTER.fullmatch(line):

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from ranksnap.model.errors import RankLost, RanksnapError, StepError
 from ranksnap.model.process import Process
-from ranksnap.node.gpu.channel import Channel
-from ranksnap.node.gpu.parallel import on_each
+from ranksnap.node.control import Channel, printable
 
 # The rank keeps the deadline, so that it can name the hook; this covers its answer.
 _ANSWER_SECONDS = 2.0
@@ -27,9 +26,6 @@ class Hooks:
     def _run(
         self, kind: str, processes: Sequence[Process], timeout: float, error: type[RanksnapError]
     ) -> None:
-        def run(process: Process) -> None:
-            if faults := self._channel.ask(process, f"{kind} {timeout:.3f}\n", timeout + _ANSWER_SECONDS):
-                fault = "".join(c if c.isprintable() else " " for c in "; ".join(faults)[:500])
-                raise error(f"in {process}, the on_{kind} hook {fault}. The job's log has the details")
-
-        on_each(self._channel.members(processes), run)
+        answers = self._channel.ask(processes, kind, f"{timeout:.3f}", timeout=timeout + _ANSWER_SECONDS)
+        if faults := [f"in {a.process}, the on_{kind} hook {printable(a.body)}" for a in answers if a.body]:
+            raise error("; ".join(faults) + ". The job's log has any traceback")

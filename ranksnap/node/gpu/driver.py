@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from ranksnap.model.errors import Refused, StepError
+from ranksnap.model.errors import RankLost, Refused, StepError
 from ranksnap.model.gpu import Capture, Gpu, choose_capture, supports
 from ranksnap.model.record import Record
 
@@ -30,6 +30,10 @@ class CallFailed(StepError):
         return _LOCK_TIMED_OUT in str(self)
 
 
+class CallStuck(RankLost):
+    """The call is left to end by itself."""
+
+
 class BusyGpu(Gpu):
     users: Mapping[int, int]
     """Bytes in use, by pid."""
@@ -41,8 +45,10 @@ class Inventory(Record):
 
 
 class Driver:
-    def __init__(self, tools: Path) -> None:
+    def __init__(self, tools: Path, call_seconds: float) -> None:
         self._tools = tools
+        self._call_seconds = call_seconds
+        self._stuck: dict[int | None, subprocess.Popen[str]] = {}
         self._binary = tools / "bin/cuda-checkpoint"
         self._version: str | None = None
 
@@ -69,7 +75,7 @@ class Driver:
     def inventory(self) -> Inventory:
         if not self.installed:
             return Inventory()
-        found = Inventory.model_validate_json(self._run(_script("inventory.py")))
+        found = Inventory.model_validate_json(self._run(_script("inventory.py"), None))
         self._version = found.driver
         return found
 
@@ -83,7 +89,7 @@ class Driver:
     def state(self, pid: int) -> State | None:
         """None for a process that has not initialised CUDA, as a forked child has not."""
         try:
-            answer = self._ask("--get-state", "--pid", str(pid))
+            answer = self._ask(pid, ["--get-state"])
         except CallFailed as error:
             if _NO_CONTEXT in str(error):
                 return None
@@ -95,39 +101,51 @@ class Driver:
     def act(
         self, action: Action, pid: int, timeout: float | None = None, device_map: Mapping[str, str] = {}
     ) -> None:
-        arguments = ["--action", action, "--pid", str(pid)]
+        arguments = ["--action", action]
         if timeout is not None and supports(self.version, "lock timeout"):
             arguments += ["--timeout", str(max(1, math.ceil(timeout * 1000)))]  # 0 would mean for ever
         if device_map:
             arguments += ["--device-map", ",".join(f"{old}={new}" for old, new in device_map.items())]
-        self._ask(*arguments)
+        self._ask(pid, arguments, timeout or 0)
 
-    def _ask(self, *arguments: str) -> str:
-        if self._binary.is_file():
-            return self._run([str(self._binary), *arguments])
-        try:
-            self.capture()
-        except Refused as error:
-            raise CallFailed(str(error)) from None
-        return self._run([*_script("binding.py"), *arguments])
+    def _ask(self, pid: int, arguments: list[str], extra_seconds: float = 0) -> str:
+        program = [str(self._binary)]
+        if not self._binary.is_file():
+            program = _script("binding.py")
+            try:
+                self.capture()
+            except Refused as error:
+                raise CallFailed(str(error)) from None
+        return self._run([*program, *arguments, "--pid", str(pid)], pid, extra_seconds)
 
-    def _run(self, command: list[str]) -> str:
-        # No deadline, and a session of its own: a signal in mid-call can destroy the job.
+    def _run(self, command: list[str], target: int | None, extra_seconds: float = 0) -> str:
+        """Never signals the program, and keeps a terminal from doing so: that can destroy the job."""
+        if earlier := self._stuck.get(target):
+            if earlier.poll() is None:
+                raise CallStuck(f"an earlier call (pid {earlier.pid}) has still not returned")
+            self._stuck.pop(target).communicate()
         try:
-            done = subprocess.run(
+            call = subprocess.Popen(
                 command,
                 env={"LD_LIBRARY_PATH": str(self._folder), "LC_ALL": "C"},
                 stdin=subprocess.DEVNULL,
-                capture_output=True,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
                 text=True,
                 errors="replace",
                 start_new_session=True,
             )
         except OSError as error:
             raise CallFailed(f"{command[0]}: {error.strerror}") from None
-        if done.returncode:
-            raise CallFailed(" ".join((done.stderr + done.stdout).split()) or f"status {done.returncode}")
-        return done.stdout.strip()
+        seconds = self._call_seconds + extra_seconds
+        try:
+            output, errors = call.communicate(timeout=seconds)
+        except subprocess.TimeoutExpired:
+            self._stuck[target] = call
+            raise CallStuck(f"the call (pid {call.pid}) has not returned after {seconds:g} s") from None
+        if call.returncode:
+            raise CallFailed(" ".join((errors + output).split()) or f"status {call.returncode}")
+        return output.strip()
 
 
 def _script(name: str) -> list[str]:

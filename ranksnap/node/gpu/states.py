@@ -5,20 +5,25 @@ The processes must not be stopped: a thread of theirs does the work.
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 from ranksnap.model.errors import NotQuiet, RankLost, StepError
 from ranksnap.model.gpu import GpuUse
 from ranksnap.model.process import Process
 from ranksnap.node.gpu import traces
-from ranksnap.node.gpu.driver import Action, CallFailed, Driver, State
+from ranksnap.node.gpu.driver import Action, CallFailed, CallStuck, Driver, State
 from ranksnap.node.gpu.parallel import on_each
+from ranksnap.node.gpu.staging import Staging
 from ranksnap.node.gpu.survey import survey
+
+_STUCK = "Do not kill the call; look for an Xid in that node's kernel log"
 
 
 class Gpus:
-    def __init__(self, tools: Path) -> None:
-        self._driver = Driver(tools)
+    def __init__(self, tools: Path, call_seconds: float = 600.0) -> None:
+        """A call that outlasts `call_seconds` is left alone, and its rank counts as lost until it ends."""
+        self._driver = Driver(tools, call_seconds)
 
     def survey(self, processes: Sequence[Process], nccl_ranks: Collection[int] = ()) -> GpuUse:
         """While the job runs. `nccl_ranks` is what `Cut.nccl_ranks` returns."""
@@ -35,7 +40,7 @@ class Gpus:
 
         return _job_pids(on_each(self._candidates(processes), lock))
 
-    def checkpoint(self, processes: Sequence[Process]) -> tuple[int, ...]:
+    def checkpoint(self, processes: Sequence[Process], staging: Staging | None = None) -> tuple[int, ...]:
         """Moves GPU memory to the host. Returns the `job_pid` of each process that had any state."""
 
         def checkpoint(process: Process) -> bool:
@@ -43,17 +48,21 @@ class Gpus:
             if state == "running":
                 raise NotQuiet(f"{process} began to use CUDA after the GPUs were locked")
             if state == "locked":
-                self._act("checkpoint", process)
+                with staging.saving(process) if staging else nullcontext():
+                    self._act("checkpoint", process)
             return state is not None
 
         return _job_pids(on_each(self._candidates(processes), checkpoint))
 
-    def restore(self, processes: Sequence[Process], device_map: Mapping[str, str]) -> None:
-        """Moves memory back to the GPUs, which stay locked."""
+    def restore(
+        self, processes: Sequence[Process], device_map: Mapping[str, str], staging: Staging | None = None
+    ) -> None:
+        """Moves memory back to the GPUs, which stay locked. What went through staging returns through it."""
 
         def restore(process: Process) -> None:
             if self._state(process) == "checkpointed":
-                self._act("restore", process, device_map=device_map)
+                with staging.restoring(process) if staging else nullcontext():
+                    self._act("restore", process, device_map=device_map)
 
         on_each(self._candidates(processes), restore)
 
@@ -80,6 +89,8 @@ class Gpus:
             if not traces.alive(process):
                 return None
             raise StepError(f"the GPU state of {process} cannot be read: {error}") from None
+        except CallStuck as error:
+            raise RankLost(f"the GPU state of {process} is unknown: {error}. {_STUCK}") from None
         if state == "failed":
             raise RankLost(f"the driver has given up on the GPU state of {process}. Restore a checkpoint")
         return state
@@ -99,6 +110,8 @@ class Gpus:
             if action == "lock" and error.timed_out:
                 raise NotQuiet(f"the GPU work of {process} did not end within {timeout:g} s") from None
             raise StepError(f"the GPU {action} of {process} failed: {error}") from None
+        except CallStuck as error:
+            raise RankLost(f"the GPU {action} of {process} hangs: {error}. {_STUCK}") from None
 
 
 def _job_pids(chosen: Mapping[Process, bool]) -> tuple[int, ...]:

@@ -8,19 +8,21 @@ from ranksnap.model.errors import Refused
 from ranksnap.model.gpu import Gpu, GpuUse
 from ranksnap.model.process import Process
 from ranksnap.node.gpu import traces
-from ranksnap.node.gpu.driver import CallFailed, Driver, Inventory
+from ranksnap.node.gpu.driver import CallFailed, CallStuck, Driver, Inventory
 from ranksnap.node.gpu.parallel import on_each
+
+_INVENTORY_SECONDS = 60.0
 
 
 def local_gpus(tools: Path | None = None) -> GpuUse:
     """The node's GPUs and driver. `capture` is None, and `problems` says why, if it cannot save them."""
-    return _inspect(Driver(tools or paths.tools()))[0]
+    return _inspect(Driver(tools or paths.tools(), _INVENTORY_SECONDS))[0]
 
 
 def _inspect(driver: Driver) -> tuple[GpuUse, Inventory]:
     try:
         found = driver.inventory()
-    except CallFailed as error:
+    except (CallFailed, CallStuck) as error:
         problem = f"the NVIDIA driver does not answer ({error}). Check it with nvidia-smi"
         return GpuUse(problems=(problem,)), Inventory()
     gpus = tuple(Gpu(uuid=gpu.uuid, name=gpu.name) for gpu in found.gpus)
@@ -64,7 +66,7 @@ def _obstacles(driver: Driver, process: Process) -> list[str] | None:
         return [f"{process} is stopped or being traced, so the GPU driver cannot reach it. Continue it"]
     try:
         state = driver.state(process.pid)
-    except CallFailed as error:
+    except (CallFailed, CallStuck) as error:
         if not traces.alive(process):
             return None
         return [f"the GPU state of {process} cannot be read ({error}). Run `ranksnap doctor` on that node"]

@@ -1,0 +1,2 @@
+NAME := collectives
+include ../control/preload.mk

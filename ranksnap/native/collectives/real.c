@@ -1,0 +1,57 @@
+#include "real.h"
+
+#include <dlfcn.h>
+#include <limits.h>
+#include <link.h>
+#include <stdbool.h>
+#include <stdio.h>
+
+struct walk {
+	int skip;
+	char path[PATH_MAX];
+};
+
+static int nth_object(struct dl_phdr_info *object, size_t size, void *argument)
+{
+	struct walk *walk = argument;
+
+	(void)size;
+	return !walk->skip-- && snprintf(walk->path, sizeof(walk->path), "%s", object->dlpi_name) >= 0;
+}
+
+/*
+ * RTLD_NEXT would not do: Python loads a framework, and with it NCCL, outside the global scope. The
+ * objects are taken one at a time because dlopen must not be called from inside dl_iterate_phdr.
+ */
+static void *search(const char *name)
+{
+	Dl_info self, owner;
+
+	dladdr(search, &self);
+	for (int index = 1;; index++) {
+		struct walk walk = { .skip = index };
+		void *library, *found;
+
+		if (!dl_iterate_phdr(nth_object, &walk))
+			return NULL;
+		library = dlopen(walk.path, RTLD_LAZY | RTLD_NOLOAD);
+		found = library ? dlsym(library, name) : NULL;
+		if (found && dladdr(found, &owner) && owner.dli_fbase != self.dli_fbase)
+			return found; /* the reference stays, so that the address does */
+		if (library)
+			dlclose(library);
+	}
+}
+
+static __thread bool searching;
+
+void *real_function(const char *name, void *_Atomic *cache)
+{
+	if (!*cache && !searching) {
+		searching = true;
+		*cache = search(name);
+		searching = false;
+		dlerror();
+	}
+	return *cache;
+}

@@ -1,0 +1,2 @@
+NAME := gpu_staging
+include ../control/preload.mk

@@ -1,0 +1,157 @@
+"""Staging GPU memory in files, outside the CRIU image. `native/gpu_staging/staging.c` is the rank's end.
+
+A file is named by its rank's `job_pid`, is written by one checkpoint, and is only read from then on.
+Whatever goes wrong before the driver has written to one, the rank takes the stock path, and `notes` says so.
+"""
+
+import os
+import secrets
+import shutil
+import socket
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from ranksnap.model.errors import RankLost, StepError
+from ranksnap.model.gpu import GpuUse
+from ranksnap.model.process import Process
+from ranksnap.node.control import Channel
+from ranksnap.node.gpu import huge_pages
+from ranksnap.node.gpu.huge_pages import HUGE_PAGE
+
+_ANSWER_SECONDS = 30.0
+_MOST_THREADS = 8
+
+
+class Staging:
+    def __init__(self, control: Path, folder: Path) -> None:
+        """`folder` belongs to one checkpoint on this node. Its files are stored with the images."""
+        self._channel = Channel(control, "staging")
+        self.folder = folder
+        self.notes: list[str] = []
+        """Why ranks took the stock path."""
+
+    def prepare(self, processes: Sequence[Process], use: GpuUse) -> None:
+        """Makes the files while the job still runs, which takes about as long as filling them would."""
+        self.discard(processes)
+        self.notes.clear()
+        ranks = [p for p in processes if p.job_pid in use.ranks]
+        members = self._channel.members(ranks)
+        staged = {p: _round_up(size) for p in members if (size := use.rank_bytes.get(p.job_pid))}
+        for process in ranks:
+            if process not in staged:
+                why = "the driver does not list it" if process in members else "the library is not active"
+                self._note(process, why)
+        if not staged:
+            return
+        # Room to spare costs nothing until it is written, and a rank may allocate more before it is locked.
+        sizes = {process: _round_up(size * 5 // 4 + (256 << 20)) for process, size in staged.items()}
+        try:
+            if sum(staged.values()) > psutil.virtual_memory().available:
+                raise OSError("the node has too little free memory")
+            huge_pages.mount(self.folder, sum(sizes.values()))
+            for process, size in sizes.items():
+                huge_pages.create(self._file(process), size, staged[process], _threads(1))
+        except OSError as error:
+            self.free(self.folder)
+            for process in staged:
+                self._note(process, str(error))
+
+    def discard(self, processes: Sequence[Process]) -> None:
+        """Frees the files, unless one is still the only copy of a live rank's GPU memory."""
+        if not self.folder.exists():
+            return
+        for process in processes:
+            if self._ask(process, "status"):
+                raise StepError(f"the GPU memory of {process} is still in {self.folder}, which is kept")
+        self._channel.ask(processes, "finish", timeout=_ANSWER_SECONDS)
+        self.free(self.folder)
+
+    @staticmethod
+    def receive(folder: Path, size: int) -> None:
+        """Before `size` bytes of files are downloaded into `folder`: the copy to the GPU is then faster."""
+        with suppress(OSError):
+            if size and size < psutil.virtual_memory().available:
+                huge_pages.mount(folder, size)
+
+    @staticmethod
+    def free(folder: Path) -> None:
+        """For a folder that no process depends on."""
+        huge_pages.unmount(folder)
+        with suppress(FileNotFoundError):
+            shutil.rmtree(folder)
+
+    @contextmanager
+    def saving(self, process: Process) -> Iterator[None]:
+        """Around the driver's checkpoint call. If that fails, the file stays mapped for it to undo."""
+        file = self._file(process)
+        if not file.exists():
+            yield
+            return
+        fault = "the driver did not ask for host memory as expected"
+        try:
+            self._hand_over(process, "arm", os.O_RDWR)
+        except (StepError, OSError) as error:
+            fault = str(error)
+        yield
+        if held := self._ask(process, "detach"):
+            os.truncate(file, min(held, file.stat().st_size))
+        else:
+            file.unlink()
+            self._note(process, fault)
+
+    @contextmanager
+    def restoring(self, process: Process) -> Iterator[None]:
+        """Around the driver's restore call, which must not be made while the memory is detached."""
+        try:
+            if self._ask(process, "status"):
+                self._hand_over(process, "attach", os.O_RDONLY)
+        except (StepError, OSError) as error:
+            raise RankLost(f"the GPU memory of {process} cannot be put back from staging: {error}") from None
+        yield
+        self._ask(process, "finish")
+
+    def _hand_over(self, process: Process, verb: str, mode: int) -> None:
+        name = f"ranksnap-staging-{secrets.token_hex(16)}"
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(f"\0{name}")
+            listener.listen()
+            listener.setblocking(False)
+            self._ask(process, "connect", name)
+            connection = listener.accept()[0]
+        with connection:
+            pid, _, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+            if pid != process.pid:
+                raise StepError(f"pid {pid} asked for the file in its place")
+            descriptor = os.open(self._file(process), mode)
+            try:
+                socket.send_fds(connection, [b"."], [descriptor])
+            finally:
+                os.close(descriptor)
+            self._ask(process, verb, str(_threads(len(os.listdir(self.folder)), process.pid)))
+
+    def _ask(self, process: Process, verb: str, body: str = "") -> int:
+        """How many bytes of the process's GPU memory are in its file and nowhere else."""
+        for answer in self._channel.ask([process], verb, body, timeout=_ANSWER_SECONDS):
+            if not answer.body.isdecimal() or len(answer.body) > 18:
+                raise StepError(f"{process} answered {answer.body[:80]!r}, which is not a size")
+            return int(answer.body)
+        return 0
+
+    def _file(self, process: Process) -> Path:
+        return self.folder / str(process.job_pid)
+
+    def _note(self, process: Process, reason: str) -> None:
+        self.notes.append(f"the GPU memory of {process} was not staged, so the pause is longer: {reason}")
+
+
+def _round_up(size: int) -> int:
+    return -(-size // HUGE_PAGE) * HUGE_PAGE
+
+
+def _threads(ranks: int, pid: int = 0) -> int:
+    """Helpers spin, so they get half of the node's processors at most, and none that `pid` may not use."""
+    return max(1, min(_MOST_THREADS, len(os.sched_getaffinity(pid)), (os.cpu_count() or 1) // (2 * ranks)))

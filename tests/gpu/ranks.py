@@ -1,0 +1,82 @@
+"""Ranks started directly, with the preloaded libraries but without a keeper."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from ranksnap.model import cut
+from ranksnap.model.process import Process
+
+JOBS = Path(__file__).parents[1] / "jobs"
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.01)
+    return result
+
+
+def agree(holder, nodes, seconds=30):
+    """Rounds of `Cut.hold` over each node's processes, as the workflow makes them. Returns the reports."""
+    deadline, peers = time.monotonic() + seconds, ()
+    with ThreadPoolExecutor(len(nodes)) as pool:
+        while True:
+            reports = list(pool.map(lambda node, peers=peers: holder.hold(node, peers, seconds), nodes))
+            if cut.agreed(reports) or time.monotonic() > deadline:
+                return reports
+            peers = [cut.lagging(reports)]
+
+
+class Ranks:
+    def __init__(self, folder: Path, tools: Path, environment: dict[str, str]):
+        self.folder = folder
+        # Not under `folder`, whose path may be too long for a socket.
+        self._control = tempfile.TemporaryDirectory()
+        self.control = Path(self._control.name)
+        libraries = (tools / f"preload/libranksnap_{name}.so" for name in ("collectives", "gpu_staging"))
+        self._environment = {
+            **os.environ,
+            "LD_PRELOAD": ":".join(map(str, libraries)),
+            "RANKSNAP_CONTROL": str(self.control),
+            **environment,
+        }
+        self.children: list[subprocess.Popen] = []
+
+    def start(self, job: str, count: int, *arguments, environment=lambda rank: {}) -> list[Process]:
+        for rank in range(count):
+            command = [sys.executable, JOBS / job, self.folder, *map(str, arguments)]
+            variables = {**self._environment, "RANK": str(rank), **environment(rank)}
+            self.children.append(subprocess.Popen(command, env=variables))
+        self.make_progress()
+        return [
+            Process(node="n1", pid=child.pid, job_pid=child.pid, name="python", rank=rank)
+            for rank, child in enumerate(self.children)
+        ]
+
+    def step(self, rank: int) -> int:
+        file = self.folder / f"step.{rank}"
+        return int(file.read_text()) if file.exists() else 0
+
+    def make_progress(self, *ranks: int) -> None:
+        for rank in ranks or range(len(self.children)):
+            goal = self.step(rank) + 2
+            wait_until(lambda r=rank, g=goal: self.children[r].poll() is not None or self.step(r) >= g, 180)
+            assert self.children[rank].poll() is None, f"rank {rank} has exited"
+
+    def finish(self) -> None:
+        """Each rank makes progress, and then ends with its own checks passed."""
+        self.make_progress()
+        (self.folder / "stop").touch()
+        assert [child.wait(60) for child in self.children] == [0] * len(self.children)
+
+    def close(self) -> None:
+        for child in self.children:
+            child.kill()
+            child.wait()
+        self._control.cleanup()
