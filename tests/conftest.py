@@ -14,6 +14,8 @@ from ranksnap.toolchain import cuda_checkpoint
 from ranksnap.toolchain.install import ensure_tools
 from tests.cluster import Cluster
 
+pytest.register_assert_rewrite("tests.lab.node_contract")
+
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run repeats, long waits and soaks")

@@ -32,10 +32,11 @@ def setup(
     from ranksnap.toolchain import install, programs
 
     tools = bundle.absolute() if bundle else paths.tools()
-    installed = (tools / "bin" / nvidia.NAME).exists()
-    if cuda_checkpoint or cuda_checkpoint_sha256 or (nvidia.has_driver() and not installed):
-        install.install_cuda_checkpoint(tools, nvidia.part(cuda_checkpoint, cuda_checkpoint_sha256), say)
-    elif not installed:
+    if cuda_checkpoint or cuda_checkpoint_sha256:
+        install.install_cuda_checkpoint(tools, say, cuda_checkpoint, cuda_checkpoint_sha256)
+    elif bundle or nvidia.has_driver():
+        install.try_cuda_checkpoint(tools, say)
+    elif not (tools / nvidia.FILE).exists():
         say("Skipping cuda-checkpoint: this machine has no NVIDIA driver.")
     install.install_tools(tools, say)
     found = {"tools": str(tools)}

@@ -1,7 +1,6 @@
 """A node made of network, mount and UTS namespaces. It shares this machine's files and pids."""
 
 import os
-import shutil
 import signal
 import sysconfig
 from collections.abc import Mapping, Sequence
@@ -23,6 +22,12 @@ mount -t sysfs sysfs "$3"
 mount --rbind /sys/fs/cgroup "$3/fs/cgroup"
 mount --move "$3" /sys
 """
+
+
+def _environment(settings: Mapping[str, str]) -> dict[str, str]:
+    """All of the caller's, but for its RANKSNAP_* variables: `settings` has those that a node may see."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("RANKSNAP_")}
+    return kept | dict(settings)
 
 
 class NamespaceNode(Node):
@@ -47,7 +52,7 @@ class NamespaceNode(Node):
                 self.stop()
                 raise
         if not self._agent.daemon.process:
-            self._agent.start({**os.environ, **settings}, self._enter())
+            self._agent.start(_environment(settings), self._enter())
         agent = self._agent.daemon.wait_until(self._agent.ready)
         return RunningNode(
             name=self.name, address=self.address, agent_pid=agent.pid, pid=self._holder.running_pid
@@ -69,7 +74,7 @@ class NamespaceNode(Node):
         # Python ignores these two, and an ignored signal stays so across exec.
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
-        os.execve(shutil.which(argv[0], path=search_path()) or argv[0], argv, {**os.environ, **settings})
+        os.execvpe(argv[0], argv, _environment(settings))
 
     def stop(self) -> None:
         if not self._holder.process and (agent := self._agent.daemon.process):

@@ -8,7 +8,8 @@ from pathlib import Path
 from ranksnap.model.errors import BadUsage, Refused, Unavailable
 from ranksnap.toolchain.parts import Part
 
-NAME = "cuda-checkpoint"
+_NAME = "cuda-checkpoint"
+FILE = f"bin/{_NAME}"
 _COMMIT = "6ec728aff032c18c9fb0794a272d94c6adcce508"
 _REPOSITORY = "https://raw.githubusercontent.com/NVIDIA/cuda-checkpoint"
 _DIGESTS = {"x86_64": "707fa7f54136824d6c1d6dd724b9b1717610f831033c00d06da474de363a06db"}
@@ -33,13 +34,13 @@ def part(file: Path | None, sha256: str | None) -> Part:
     given = _checked(_read(file), expected, str(file)) if file else None
 
     def build(out: Path) -> None:
-        url = f"{_REPOSITORY}/{_COMMIT}/bin/{machine}_Linux/{NAME}"
-        target = out / "bin" / NAME
-        target.parent.mkdir()
+        url = f"{_REPOSITORY}/{_COMMIT}/bin/{machine}_Linux/{_NAME}"
+        target = out / FILE
+        target.parent.mkdir(exist_ok=True)
         target.write_bytes(given or _checked(_download(url), expected, url))
         target.chmod(0o755)
 
-    return Part(NAME, expected, build)
+    return Part(_NAME, expected, build)
 
 
 def _read(file: Path) -> bytes:

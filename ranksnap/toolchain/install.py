@@ -26,10 +26,17 @@ def install_tools(path: Path, say: Say) -> None:
             folder.remove(name, keep=[])
 
 
-def install_cuda_checkpoint(path: Path, part: Part, say: Say) -> None:
-    folder = ToolsFolder(path)
-    if not folder.has(part):
-        _install(folder, [part], say)
+def install_cuda_checkpoint(path: Path, say: Say, file: Path | None, sha256: str | None) -> None:
+    _install(ToolsFolder(path), [cuda_checkpoint.part(file, sha256)], say)
+
+
+def try_cuda_checkpoint(path: Path, say: Say) -> None:
+    """Downloads it unless it is there. Without it, the keeper calls the driver itself."""
+    if not (path / cuda_checkpoint.FILE).exists():
+        try:
+            install_cuda_checkpoint(path, say, None, None)
+        except RanksnapError as error:
+            say(f"Going on without NVIDIA's cuda-checkpoint: {error}")
 
 
 def _install(folder: ToolsFolder, parts: list[Part], say: Say) -> None:
@@ -48,8 +55,5 @@ def ensure_tools(say: Say) -> None:
             raise Refused(f"RANKSNAP_TOOLS is {tools}, which has no bin/criu. Run `ranksnap setup`.")
         return
     install_tools(tools, say)
-    if cuda_checkpoint.has_driver() and not (tools / "bin" / cuda_checkpoint.NAME).exists():
-        try:
-            install_cuda_checkpoint(tools, cuda_checkpoint.part(None, None), say)
-        except RanksnapError as error:
-            say(f"Going on without NVIDIA's cuda-checkpoint: {error}")
+    if cuda_checkpoint.has_driver():
+        try_cuda_checkpoint(tools, say)
