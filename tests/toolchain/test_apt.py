@@ -7,14 +7,14 @@ from ranksnap.toolchain import apt
 
 
 def repository(folder, label):
-    """An unsigned archive with no packages."""
+    """An unsigned archive of one package."""
     index = folder / "dists/stable/main/binary-amd64/Packages"
     index.parent.mkdir(parents=True)
-    index.touch()
+    index.write_text("Package: one\nVersion: 1\nArchitecture: amd64\n")
     digest = hashlib.sha256(index.read_bytes()).hexdigest()
     (folder / "dists/stable/Release").write_text(
         f"Label: {label}\nSuite: stable\nComponents: main\nDate: Sat, 01 Jan 2022 00:00:00 UTC\n"
-        f"SHA256:\n {digest} 0 main/binary-amd64/Packages\n"
+        f"SHA256:\n {digest} {index.stat().st_size} main/binary-amd64/Packages\n"
     )
     return f"file:{folder}"
 
