@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Sequence
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from sqlalchemy import ColumnElement, RowMapping, Select, func, select, union
@@ -9,12 +10,13 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from ranksnap.ledger import log, projection_tables, tables
 from ranksnap.ledger.database import Database
+from ranksnap.ledger.paging import page
 from ranksnap.ledger.projection import Projection
 from ranksnap.ledger.storable import term
 from ranksnap.ledger.tables import events
-from ranksnap.model.audit import EventFilter, Page, Rebuilt, Verification
+from ranksnap.model.audit import Descent, EventFilter, GpuLock, Page, Rebuilt, Verification
 from ranksnap.model.errors import NotFound
-from ranksnap.model.events import Event, TokenCreated
+from ranksnap.model.events import CheckpointCommitted, Event, JobRestored, NodeJoined, TokenCreated
 from ranksnap.model.job import Job
 
 _BATCH = 500
@@ -37,10 +39,7 @@ class Audit:
                     return Page(items=())
                 after = max(after, start - 1)
             rows = (await connection.execute(_search(wanted, after).limit(limit + 1))).mappings().all()
-        return Page(
-            items=tuple(_without_secrets(log.decode(row)) for row in rows[:limit]),
-            next=str(rows[limit - 1]["position"]) if len(rows) > limit else None,
-        )
+        return page(rows, limit, lambda row: _without_secrets(log.decode(row)))
 
     async def job_as_of(self, name: str, time: datetime) -> Job:
         state = Projection()
@@ -50,6 +49,44 @@ class Audit:
         if name not in state.jobs:
             raise NotFound(f"there was no job named {term(name)} at {time.isoformat(timespec='seconds')}.")
         return state.jobs[name]
+
+    async def lineage(self, job: str) -> list[Descent]:
+        links: list[Descent] = []
+        state, parent = Projection(), None
+        shaping = events.c.type.in_(["node_joined", "node_left", "checkpoint_committed", "job_restored"])
+        async for row in self._rows(events.c.stream == term(job), shaping):
+            state.apply(event := log.decode(row))
+            link = partial(Descent, time=event.time, operation=event.operation, actor=event.actor)
+            match body := event.body:
+                case NodeJoined():
+                    nodes = tuple(member.node for member in state.jobs[event.job].members)
+                    if len(nodes) > 1:
+                        links[-1] = links[-1].model_copy(update={"nodes": nodes})
+                    else:
+                        links.append(link(kind="start", parent=(parent := None), nodes=nodes))
+                case CheckpointCommitted():
+                    links.append(link(kind="checkpoint", parent=parent, nodes=body.checkpoint.nodes))
+                    parent = body.checkpoint.id
+                case JobRestored():
+                    nodes = tuple(member.node for member in body.members)
+                    links.append(link(kind="restore", parent=(parent := body.checkpoint), nodes=nodes))
+        return links
+
+    async def gpu_locks(
+        self, job: str | None = None, held: bool = False, before: int | None = None, limit: int = 100
+    ) -> Page[GpuLock]:
+        """Newest first."""
+        column = tables.gpu_locks.c
+        query = select(tables.gpu_locks).order_by(column.position.desc()).limit(limit + 1)
+        if job is not None:
+            query = query.where(column.job == term(job))
+        if held:
+            query = query.where(column.released.is_(None))
+        if before is not None:
+            query = query.where(column.position < before)
+        async with self._database.transaction() as connection:
+            rows = (await connection.execute(query)).mappings().all()
+        return page(rows, limit, lambda row: GpuLock.model_validate(dict(row)))
 
     async def verify(self, head: str | None = None) -> Verification:
         """Check every event against the one before it, and that the log still holds `head`."""

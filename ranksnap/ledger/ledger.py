@@ -1,13 +1,13 @@
 """Recording what happens to jobs, and reading their state."""
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 from sqlalchemy import RowMapping, Table, select
 
 from ranksnap.ledger import projection_tables, rules, tables
 from ranksnap.ledger.audit import Audit
 from ranksnap.ledger.database import Database
+from ranksnap.ledger.paging import page
 from ranksnap.ledger.storable import term
 from ranksnap.ledger.tokens import Tokens
 from ranksnap.ledger.writer import record
@@ -16,9 +16,6 @@ from ranksnap.model.errors import NotFound, Refused
 from ranksnap.model.events import NewEvent, OperationRequested
 from ranksnap.model.job import Job
 from ranksnap.model.operation import Checkpoint, Operation, OperationRequest
-from ranksnap.model.record import Record
-
-_Record = TypeVar("_Record", bound=Record)
 
 
 class Ledger:
@@ -86,21 +83,21 @@ class Ledger:
         query = select(tables.jobs).where(tables.jobs.c.job > term(after or "")).order_by(tables.jobs.c.job)
         async with self._database.transaction() as connection:
             rows = (await connection.execute(query.limit(limit + 1))).mappings().all()
-        return _page(Job, rows, limit, "job")
+        return page(rows, limit, lambda row: Job.model_validate_json(row["document"]), cursor="job")
 
     async def operations(
         self, job: str | None = None, state: str | None = None, before: int | None = None, limit: int = 100
     ) -> Page[Operation]:
         """Newest first."""
         rows = await self._newest(tables.operations, {"job": job, "state": state}, before, limit)
-        return _page(Operation, rows, limit, "position")
+        return page(rows, limit, lambda row: Operation.model_validate_json(row["document"]))
 
     async def checkpoints(
         self, job: str | None = None, before: int | None = None, limit: int = 100
     ) -> Page[Checkpoint]:
         """Those that still exist, newest first."""
         rows = await self._newest(tables.checkpoints, {"job": job}, before, limit)
-        return _page(Checkpoint, rows, limit, "position")
+        return page(rows, limit, lambda row: Checkpoint.model_validate_json(row["document"]))
 
     async def _operation_row(self, id: str) -> RowMapping:
         if row := await self._row(tables.operations, id):
@@ -121,10 +118,3 @@ class Ledger:
             query = query.where(table.c.position < before)
         async with self._database.transaction() as connection:
             return (await connection.execute(query)).mappings().all()
-
-
-def _page(kind: type[_Record], rows: Sequence[RowMapping], limit: int, cursor: str) -> Page[_Record]:
-    return Page(
-        items=tuple(kind.model_validate_json(row["document"]) for row in rows[:limit]),
-        next=str(rows[limit - 1][cursor]) if len(rows) > limit else None,
-    )

@@ -1,6 +1,6 @@
 """The tables as queries see them. Constraints, indexes and triggers are in the migrations."""
 
-from sqlalchemy import BigInteger, Boolean, Column, DateTime, Integer, MetaData, Table, Text
+from sqlalchemy import ARRAY, BigInteger, Boolean, Column, DateTime, Float, Integer, MetaData, Table, Text
 
 metadata = MetaData()
 
@@ -83,6 +83,18 @@ tokens = Table(
     Column("job", Text),
     Column("digest", Text),
     Column("document", Text),
+)
+
+# A view.
+gpu_locks = Table(
+    "gpu_locks",
+    metadata,
+    *(Column(name, Text) for name in ("job", "operation", "node")),
+    *(Column(name, DateTime(timezone=True)) for name in ("locked", "released")),
+    Column("position", BigInteger),
+    Column("gpus", ARRAY(Text)),
+    Column("seconds", Float),
+    schema="audit",
 )
 
 PROJECTIONS = (subjects, jobs, departures, operations, checkpoints, tokens)

@@ -1,5 +1,6 @@
 """Questions to the ledger, and their answers."""
 
+from datetime import datetime
 from typing import Annotated, Generic, Literal, TypeVar
 
 from pydantic import AwareDatetime, Field
@@ -49,6 +50,31 @@ class EventFilter(Record):
     outcome: Outcome | None = None
     since: AwareDatetime | None = None
     until: AwareDatetime | None = None
+
+
+class GpuLock(Record):
+    """The time for which one operation held a job's GPUs on one node."""
+
+    job: str
+    operation: str | None
+    node: str
+    gpus: tuple[str, ...]
+    locked: datetime
+    released: datetime | None
+    seconds: float | None
+
+
+class Descent(Record):
+    """One link in a job's lineage."""
+
+    time: datetime
+    kind: Literal["start", "checkpoint", "restore"]
+    operation: str | None
+    """For a checkpoint, this is its id."""
+    parent: str | None
+    """The checkpoint that was restored; or the last one in the past of the copy that was saved."""
+    actor: str
+    nodes: tuple[str, ...]
 
 
 class Verification(Record):

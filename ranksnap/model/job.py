@@ -38,3 +38,12 @@ class Job(Record):
     @property
     def live(self) -> tuple[Member, ...]:
         return tuple(member for member in self.members if member.left is None)
+
+
+class NodeLog(Record):
+    """What a job has written on one node."""
+
+    node: str
+    text: str = ""
+    error: str | None = None
+    """Why it could not be read."""

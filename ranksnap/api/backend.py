@@ -1,0 +1,115 @@
+"""What the routes ask of the ledger and of Temporal together."""
+
+import asyncio
+import contextlib
+import hashlib
+import json
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any
+from urllib.parse import quote
+
+from temporalio.client import Client
+from temporalio.service import RPCError
+
+from ranksnap import telemetry
+from ranksnap.api.schemas import LinkedOperation
+from ranksnap.ledger import Ledger
+from ranksnap.model.errors import BadUsage, NotFound, Refused, Unavailable
+from ranksnap.model.ids import new_operation_id
+from ranksnap.model.operation import Kind, Operation, OperationRequest
+from ranksnap.settings import Settings
+from ranksnap.workflows.client import Operations, workflow_id
+
+_ADMISSION_SECONDS = 5
+_TEMPORAL_SECONDS = 4
+_POLL_SECONDS = 0.15
+_POLLS_PER_CHECK = 20
+
+
+@dataclass
+class Backend:
+    settings: Settings
+    ledger: Ledger
+    temporal: Client
+    operations: Operations
+    migrated: bool = False
+
+    async def check_temporal(self) -> None:
+        try:
+            async with asyncio.timeout(_TEMPORAL_SECONDS):
+                await self.temporal.service_client.check_health(timeout=timedelta(seconds=_TEMPORAL_SECONDS))
+        except (RPCError, RuntimeError, TimeoutError) as error:
+            raise Unavailable(
+                f"cannot reach Temporal at {self.settings.temporal}. Check that it is running."
+            ) from error
+
+    def linked(self, operation: Operation) -> LinkedOperation:
+        link = None
+        if ui := self.settings.temporal_ui:
+            namespace = quote(self.settings.temporal_namespace, safe="")
+            workflow = quote(workflow_id(operation.job, operation.id), safe="")
+            link = f"{ui.rstrip('/')}/namespaces/{namespace}/workflows/{workflow}"
+        return LinkedOperation(**dict(operation), temporal_ui=link)
+
+    async def start(
+        self, kind: Kind, job: str, asked: dict[str, Any], actor: str, key: str | None
+    ) -> Operation:
+        """A key decides the id, and so the workflow's id: Temporal itself lets only one of them start."""
+        id = f"op-{hashlib.sha256(json.dumps([actor, job, key]).encode()).hexdigest()[:16]}"
+        request = OperationRequest(
+            id=id if key else new_operation_id(),
+            kind=kind,
+            job=job,
+            actor=actor,
+            trace_id=telemetry.trace_id(),
+            **asked,
+        )
+        if key and (earlier := await self._recorded(request)):
+            return earlier
+        await self._check_subject(request)
+        await self.operations.start(request)
+        # It has started, and nothing that goes wrong from here on may suggest otherwise.
+        with contextlib.suppress(TimeoutError, Unavailable):
+            async with asyncio.timeout(_ADMISSION_SECONDS):
+                while (operation := await self._recorded(request)) is None:
+                    await asyncio.sleep(_POLL_SECONDS / 3)
+                return operation
+        return Operation(**request.model_dump(), state="running", requested=datetime.now(UTC))
+
+    async def cancel(self, id: str) -> Operation:
+        operation = await self.ledger.operation(id)
+        if operation.state != "running":
+            raise Refused(f"{operation.kind} {id} cannot be cancelled: it has ended as {operation.state}.")
+        await self.operations.cancel(operation.job, id)
+        return operation
+
+    async def watch(self, operation: Operation) -> AsyncIterator[Operation]:
+        """Its state at each poll, until it ends. `Unavailable` if it cannot be seen, or cannot go on."""
+        polls = 0
+        yield operation
+        while operation.state == "running":
+            await asyncio.sleep(_POLL_SECONDS)
+            if (polls := polls + 1) % _POLLS_PER_CHECK == 0:
+                await self.check_temporal()
+            operation = await self.ledger.operation(operation.id)
+            yield operation
+
+    async def _recorded(self, request: OperationRequest) -> Operation | None:
+        try:
+            first = await self.ledger.request(request.id)
+        except NotFound:
+            return None
+        if first.model_dump(exclude={"trace_id"}) != request.model_dump(exclude={"trace_id"}):
+            raise BadUsage(f"this Idempotency-Key was used for another request ({first.id}). Use a new key.")
+        return await self.ledger.operation(request.id)
+
+    async def _check_subject(self, request: OperationRequest) -> None:
+        job = await self.ledger.job(request.job)
+        if request.checkpoint:
+            owner = (await self.ledger.checkpoint(request.checkpoint)).job
+            if owner != job.name:
+                raise NotFound(f"checkpoint {request.checkpoint} belongs to job {owner}, not to {job.name}.")
+        elif request.kind == "restore" and job.checkpoint is None:
+            raise NotFound(f"job {job.name} has no checkpoint to restore.")

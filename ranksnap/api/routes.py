@@ -1,0 +1,242 @@
+"""Every route of version 1. Each names the least role that may call it."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Depends, Header, Query, Response
+from fastapi.responses import StreamingResponse
+from pydantic import AwareDatetime
+
+from ranksnap.api import problems
+from ranksnap.api.access import ADMIN, Admin, Operator, Reader, Served
+from ranksnap.api.backend import Backend
+from ranksnap.api.schemas import (
+    MAX_PAGE,
+    Health,
+    LinkedOperation,
+    NewCheckpoint,
+    NewKill,
+    NewMigration,
+    NewRestore,
+    NewToken,
+)
+from ranksnap.model.access import IssuedToken, Token
+from ranksnap.model.audit import Descent, EventFilter, GpuLock, Page, Rebuilt, Verification
+from ranksnap.model.errors import Refused, Unavailable
+from ranksnap.model.events import Event
+from ranksnap.model.ids import Name, OperationId
+from ranksnap.model.job import Job, NodeLog
+from ranksnap.model.operation import Checkpoint, Kind, Operation, Outcome
+from ranksnap.model.record import Record
+
+router = APIRouter(prefix="/v1")
+
+_Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
+_Position = Annotated[int | None, Query(ge=0, le=2**53, description="The `next` of the page before.")]
+_KEEP_ALIVE_SECONDS = 0.5
+
+
+class _Starter:
+    """What the routes that start an operation have in common."""
+
+    def __init__(
+        self,
+        actor: Operator,
+        backend: Served,
+        response: Response,
+        job: Name,
+        idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
+    ) -> None:
+        self._actor, self._backend, self._response = actor, backend, response
+        self._job, self._key = job, idempotency_key
+
+    async def start(self, kind: Kind, body: Record) -> LinkedOperation:
+        operation = await self._backend.start(kind, self._job, dict(body), self._actor, self._key)
+        self._response.headers["Location"] = f"/v1/operations/{operation.id}"
+        return self._backend.linked(operation)
+
+
+_Start = Annotated[_Starter, Depends()]
+
+
+class _EventQuery(EventFilter):
+    cursor: _Position = None
+    limit: _Limit = 100
+
+
+@router.get("/health")
+async def health(backend: Served) -> Health:
+    """200 once PostgreSQL and Temporal answer. It needs no token, so it names no address."""
+    database, temporal = await asyncio.gather(
+        backend.ledger.jobs(limit=1), backend.check_temporal(), return_exceptions=True
+    )
+    down = {
+        "PostgreSQL": isinstance(database, Exception) or not backend.migrated,
+        "Temporal": isinstance(temporal, Exception),
+    }
+    if any(down.values()):
+        raise Unavailable(f"the server is waiting for {' and '.join(name for name in down if down[name])}.")
+    return Health()
+
+
+@router.get("/jobs")
+async def list_jobs(_: Reader, backend: Served, cursor: Name | None = None, limit: _Limit = 100) -> Page[Job]:
+    return await backend.ledger.jobs(cursor, limit)
+
+
+@router.get("/jobs/{job}")
+async def get_job(_: Reader, backend: Served, job: Name, at: AwareDatetime | None = None) -> Job:
+    """As it is, or as it was at a time."""
+    return await (backend.ledger.audit.job_as_of(job, at) if at else backend.ledger.job(job))
+
+
+@router.get("/jobs/{job}/logs")
+async def get_logs(_: Operator, backend: Served, job: Name) -> list[NodeLog]:
+    """A job's output can hold its secrets, so readers do not get it."""
+    return await backend.operations.logs(await backend.ledger.job(job))
+
+
+@router.get("/jobs/{job}/lineage")
+async def get_lineage(_: Reader, backend: Served, job: Name) -> list[Descent]:
+    return await backend.ledger.audit.lineage((await backend.ledger.job(job)).name)
+
+
+@router.post("/jobs/{job}/checkpoints", status_code=202)
+async def start_checkpoint(starter: _Start, body: NewCheckpoint | None = None) -> LinkedOperation:
+    return await starter.start("checkpoint", body or NewCheckpoint())
+
+
+@router.post("/jobs/{job}/restores", status_code=202)
+async def start_restore(starter: _Start, body: NewRestore | None = None) -> LinkedOperation:
+    return await starter.start("restore", body or NewRestore())
+
+
+@router.post("/jobs/{job}/migrations", status_code=202)
+async def start_migration(starter: _Start, body: NewMigration) -> LinkedOperation:
+    return await starter.start("migrate", body)
+
+
+@router.post("/jobs/{job}/kills", status_code=202)
+async def start_kill(starter: _Start, body: NewKill | None = None) -> LinkedOperation:
+    return await starter.start("kill", body or NewKill())
+
+
+@router.get("/operations")
+async def list_operations(
+    _: Reader,
+    backend: Served,
+    job: Name | None = None,
+    state: Literal["running", Outcome] | None = None,
+    cursor: _Position = None,
+    limit: _Limit = 100,
+) -> Page[LinkedOperation]:
+    page = await backend.ledger.operations(job, state, cursor, limit)
+    return Page(items=tuple(map(backend.linked, page.items)), next=page.next)
+
+
+@router.get("/operations/{id}")
+async def get_operation(_: Reader, backend: Served, id: OperationId) -> LinkedOperation:
+    return backend.linked(await backend.ledger.operation(id))
+
+
+@router.get(
+    "/operations/{id}/progress",
+    response_class=StreamingResponse,
+    responses={200: {"content": {"text/event-stream": {}}}},
+)
+async def follow_operation(_: Reader, backend: Served, id: OperationId) -> StreamingResponse:
+    """Server-sent events: `operation` at each change until the end, or `problem` in an outage."""
+    events = _progress(backend, await backend.ledger.operation(id))
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return StreamingResponse(events, media_type="text/event-stream", headers=headers)
+
+
+async def _progress(backend: Backend, first: Operation) -> AsyncIterator[str]:
+    sent, sent_at = None, 0.0
+    try:
+        async for operation in backend.watch(first):
+            if operation != sent:
+                yield f"event: operation\ndata: {backend.linked(operation).model_dump_json()}\n\n"
+            elif time.monotonic() - sent_at >= _KEEP_ALIVE_SECONDS:
+                yield ":\n\n"
+            else:
+                continue
+            sent, sent_at = operation, time.monotonic()
+    except Unavailable as error:
+        yield f"event: problem\ndata: {problems.describe(error).model_dump_json()}\n\n"
+
+
+@router.post("/operations/{id}/cancellation", status_code=202)
+async def cancel_operation(_: Operator, backend: Served, id: OperationId) -> LinkedOperation:
+    return backend.linked(await backend.cancel(id))
+
+
+@router.get("/checkpoints")
+async def list_checkpoints(
+    _: Reader, backend: Served, job: Name | None = None, cursor: _Position = None, limit: _Limit = 100
+) -> Page[Checkpoint]:
+    return await backend.ledger.checkpoints(job, cursor, limit)
+
+
+@router.get("/checkpoints/{id}")
+async def get_checkpoint(_: Reader, backend: Served, id: OperationId) -> Checkpoint:
+    return await backend.ledger.checkpoint(id)
+
+
+@router.delete("/checkpoints/{id}")
+async def remove_checkpoint(actor: Operator, backend: Served, id: OperationId) -> Checkpoint:
+    checkpoint = await backend.ledger.checkpoint(id)
+    await backend.operations.remove(checkpoint, actor)
+    return checkpoint
+
+
+@router.get("/audit/events")
+async def list_events(_: Reader, backend: Served, query: Annotated[_EventQuery, Query()]) -> Page[Event]:
+    """Oldest first. Any event's `position` serves as a cursor."""
+    return await backend.ledger.audit.events(query, query.cursor or 0, query.limit)
+
+
+@router.get("/audit/gpu-locks")
+async def list_gpu_locks(
+    _: Reader,
+    backend: Served,
+    job: Name | None = None,
+    held: bool = False,
+    cursor: _Position = None,
+    limit: _Limit = 100,
+) -> Page[GpuLock]:
+    """Newest first. With `held`, only those whose end the ledger has not seen."""
+    return await backend.ledger.audit.gpu_locks(job, held, cursor, limit)
+
+
+@router.get("/audit/verification")
+async def verify_log(
+    _: Reader, backend: Served, head: Annotated[str | None, Query(pattern="^[0-9a-f]{64}$")] = None
+) -> Verification:
+    return await backend.ledger.audit.verify(head)
+
+
+@router.post("/audit/rebuilds")
+async def rebuild_projections(_: Admin, backend: Served) -> Rebuilt:
+    return await backend.ledger.audit.rebuild()
+
+
+@router.get("/tokens")
+async def list_tokens(_: Admin, backend: Served) -> list[Token]:
+    return await backend.ledger.tokens.all()
+
+
+@router.post("/tokens", status_code=201)
+async def create_token(actor: Admin, backend: Served, body: NewToken) -> IssuedToken:
+    if body.name == ADMIN:
+        raise Refused(f"{ADMIN} is the name of the token in the server's settings. Choose another name.")
+    return await backend.ledger.tokens.create(body.name, body.role, actor)
+
+
+@router.delete("/tokens/{name}", status_code=204)
+async def revoke_token(actor: Admin, backend: Served, name: Name) -> None:
+    if name == ADMIN:
+        raise Refused(f"{ADMIN} is the token in the server's settings. Change RANKSNAP_TOKEN there instead.")
+    await backend.ledger.tokens.revoke(name, actor)

@@ -1,0 +1,67 @@
+"""The bodies and limits of the API, shared by its server and its client."""
+
+from typing import Annotated
+
+from pydantic import ConfigDict, Field
+
+from ranksnap.model.access import Role
+from ranksnap.model.ids import Name, OperationId
+from ranksnap.model.operation import Operation
+from ranksnap.model.record import Record
+
+MAX_BODY_BYTES = 256 * 1024
+MAX_PAGE = 1000
+PROBLEM = "application/problem+json"
+
+_Gpu = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,128}$")]
+_Pause = Annotated[float, Field(gt=0, le=86_400, allow_inf_nan=False)]
+
+
+class _Body(Record):
+    # A misspelt `stop` or `dry_run` must not pass for its default.
+    model_config = ConfigDict(extra="forbid")
+
+
+class NewCheckpoint(_Body):
+    stop: bool = False
+    dry_run: bool = False
+    max_pause_seconds: _Pause | None = None
+
+
+class NewRestore(_Body):
+    checkpoint: OperationId | None = None
+    node_map: dict[Name, Name] = Field(default_factory=dict)
+    gpu_map: dict[_Gpu, _Gpu] = Field(default_factory=dict)
+
+
+class NewMigration(_Body):
+    node_map: dict[Name, Name] = Field(min_length=1)
+    gpu_map: dict[_Gpu, _Gpu] = Field(default_factory=dict)
+    max_pause_seconds: _Pause | None = None
+
+
+class NewKill(_Body):
+    force: bool = False
+
+
+class NewToken(_Body):
+    name: Name
+    role: Role
+
+
+class LinkedOperation(Operation):
+    temporal_ui: str | None = None
+    """The page of its workflow."""
+
+
+class Health(Record):
+    status: str = "ready"
+
+
+class Problem(Record):
+    """An error, as RFC 9457 lays it out."""
+
+    type: str = "about:blank"
+    title: str
+    status: int
+    detail: str

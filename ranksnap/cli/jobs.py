@@ -1,0 +1,113 @@
+"""`ranksnap ls`, `show`, `logs` and `rm`."""
+
+import itertools
+import sys
+from typing import Annotated
+
+import typer
+
+from ranksnap.cli import options
+from ranksnap.cli.options import AsJson, JobName
+from ranksnap.model.errors import BadUsage
+
+
+def ls(
+    job: Annotated[str | None, typer.Argument(metavar="[JOB]")] = None,
+    operations: Annotated[bool, typer.Option("--operations", help="List the newest operations.")] = False,
+    limit: Annotated[int, typer.Option(min=1, max=10**9, help="How many operations.")] = 50,
+    as_json: AsJson = False,
+) -> None:
+    """List jobs and their checkpoints."""
+    from ranksnap.cli.output import Table, print_json, size
+    from ranksnap.cli.session import session
+
+    with session("ls") as api:
+        named = [] if job is None else [api.job(job)]
+        if operations:
+            found = list(itertools.islice(api.operations(job), limit))
+            if as_json:
+                print_json({"operations": found})
+            else:
+                Table(("OPERATION", "KIND", "JOB", "STATE", "REQUESTED", "ACTOR", "PAUSE")).print(
+                    (o.id, o.kind, o.job, o.state, o.requested, o.actor, o.pause_seconds) for o in found
+                )
+            return
+        jobs, checkpoints = named or list(api.jobs()), list(api.checkpoints(job))
+    if as_json:
+        print_json({"jobs": jobs, "checkpoints": checkpoints})
+        return
+    Table(("JOB", "STATE", "NODES", "OPERATION", "CHECKPOINT", "CHANGED")).print(
+        (j.name, j.state, _nodes([m.node for m in j.members], j.size), j.operation, j.checkpoint, j.updated)
+        for j in jobs
+    )
+    if checkpoints:
+        print()
+        Table(("CHECKPOINT", "JOB", "NODES", "CREATED", "SIZE", "NEW IN STORE")).print(
+            (c.id, c.job, _nodes(list(c.nodes), len(c.nodes)), c.created, size(c.size), size(c.stored_bytes))
+            for c in checkpoints
+        )
+
+
+def _nodes(names: list[str], size: int) -> str:
+    listed = ",".join(names) if len(names) <= 4 else f"{names[0]} and {len(names) - 1} more"
+    return listed if len(names) == size else f"{listed} ({len(names)} of {size})"
+
+
+def show(
+    subject: Annotated[str, typer.Argument(metavar="ID|JOB")],
+    at: Annotated[str | None, typer.Option(metavar="TIME", help="Show a job as it was then.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show an operation, a checkpoint or a job."""
+    from ranksnap.cli import report
+    from ranksnap.cli.output import plain, print_json
+    from ranksnap.cli.session import session
+    from ranksnap.cli.waiting import stored
+    from ranksnap.model.ids import is_operation_id
+
+    with session("show") as api:
+        if not is_operation_id(subject):
+            (print_json if as_json else report.print_job)(api.job(subject, options.moment(at, "--at")))
+            return
+        if at is not None:
+            raise BadUsage("--at applies to a job, not to an operation")
+        operation = api.operation(subject)
+        saved = stored(api, operation)
+    if as_json:
+        print_json(dict(operation, stored_checkpoint=saved))
+        return
+    report.print_operation(operation, saved)
+    for line in (operation.error or "").splitlines():
+        print(f"error: {plain(line)}")
+
+
+def logs(job: JobName, as_json: AsJson = False) -> None:
+    """Print what a job has written, node by node."""
+    from ranksnap.cli.output import print_json, say
+    from ranksnap.cli.session import session
+
+    with session("logs") as api:
+        found = api.logs(job)
+    if as_json:
+        print_json(found)
+    for log in found:
+        if not as_json:
+            say(f"==> {log.node} <==")
+            sys.stdout.buffer.write(log.text.encode(errors="replace"))
+            sys.stdout.flush()
+        if log.error:
+            say(f"ranksnap: no log from {log.node}: {log.error}")
+    raise typer.Exit(1 if found and all(log.error for log in found) else 0)
+
+
+def rm(checkpoint: Annotated[str, typer.Argument(metavar="CHECKPOINT")], as_json: AsJson = False) -> None:
+    """Remove a checkpoint, and free what no other one uses."""
+    from ranksnap.cli.output import print_json
+    from ranksnap.cli.session import session
+
+    with session("rm") as api:
+        removed = api.remove_checkpoint(checkpoint)
+    if as_json:
+        print_json(removed)
+    else:
+        print(f"Removed checkpoint {removed.id} of job {removed.job}")

@@ -1,0 +1,47 @@
+"""A command's connection to the server, and its patience with outages."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pydantic import ValidationError
+
+from ranksnap import settings, telemetry
+from ranksnap.api.client import Client
+from ranksnap.cli.output import say
+from ranksnap.model.errors import BadUsage, RanksnapError
+
+_PATIENCE_SECONDS = 120
+
+
+@contextmanager
+def session(command: str) -> Iterator[Client]:
+    """Inside it, a request that does not validate is the user's mistake."""
+    found = settings.load()
+    with (
+        telemetry.command_span(f"ranksnap {command}") as headers,
+        Client(found.api, found.token, headers) as api,
+    ):
+        try:
+            yield api
+        except ValidationError as error:
+            first = error.errors()[0]
+            field = str(first["loc"][0]).replace("_", " ") if first["loc"] else "input"
+            raise BadUsage(f"bad {field}: {first['msg'].removeprefix('Value error, ')}") from None
+
+
+class Outage:
+    def __init__(self) -> None:
+        self._since: float | None = None
+
+    def endure(self, error: RanksnapError, quietly: bool = False) -> bool:
+        """Wait a moment. False once it has gone on for too long."""
+        if self._since is None:
+            self._since = time.monotonic()
+            if not quietly:
+                say(f"{str(error).partition('. ')[0].rstrip('.')}. Waiting for it to come back.")
+        time.sleep(0.5)
+        return time.monotonic() - self._since < _PATIENCE_SECONDS
+
+    def end(self) -> None:
+        self._since = None

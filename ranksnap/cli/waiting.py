@@ -1,0 +1,113 @@
+"""Seeing an operation through: its progress, outages, Ctrl-C, and the report at the end."""
+
+import contextlib
+import signal
+import time
+from collections.abc import Callable, Iterator
+
+from ranksnap.api.client import Client
+from ranksnap.api.schemas import LinkedOperation
+from ranksnap.cli import report
+from ranksnap.cli.output import print_json, say
+from ranksnap.cli.session import Outage
+from ranksnap.model.errors import NotFound, RanksnapError, Refused, Unavailable
+from ranksnap.model.operation import Checkpoint
+
+_QUIET_SECONDS = 4
+_REMINDER_SECONDS = 5
+
+
+class _Progress:
+    """Silent at first, so that a refusal is all that its command prints."""
+
+    def __init__(self) -> None:
+        self._began = self._spoke = time.monotonic()
+        self._shown: int | None = None
+
+    def show(self, operation: LinkedOperation) -> None:
+        now = time.monotonic()
+        if operation.state != "running":
+            return
+        if self._shown is None:
+            if now - self._began < _QUIET_SECONDS and all(s.step == "preflight" for s in operation.steps):
+                return
+            say(f"{operation.kind} {operation.id} of job {operation.job} is running")
+            self._shown, self._spoke = 0, now
+        for name, state, _, where, _ in report.step_rows(operation.steps[self._shown :]):
+            say(f"  {now - self._began:5.1f} s  {name} {state} on {where}")
+            self._shown, self._spoke = len(operation.steps), now
+        if now - self._spoke >= max(_REMINDER_SECONDS, (now - self._began) / 10):
+            say(f"  {now - self._began:5.1f} s  still running")
+            self._spoke = now
+
+
+@contextlib.contextmanager
+def _interrupts() -> Iterator[list[int]]:
+    """The first Ctrl-C is only noted, since a request in flight may start an operation all the same."""
+    noted: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        noted.append(number)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    before = signal.signal(signal.SIGINT, note)
+    try:
+        yield noted
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def see_through(api: Client, start: Callable[[], LinkedOperation], as_json: bool) -> LinkedOperation:
+    """Start an operation, wait for it, and report. It is still `running` if we lost sight of it."""
+    with _interrupts() as interrupts:
+        operation = start()
+        if operation.state == "running":
+            operation = _wait(api, operation, interrupts)
+    if as_json:
+        print_json(operation)
+    elif operation.state not in ("refused", "running"):
+        report.print_operation(operation, stored(api, operation))
+    reasons = (operation.error or "").splitlines()
+    for reason in filter(None, reasons) if operation.state == "refused" else reasons[:1]:
+        say(f"ranksnap: {operation.kind} {report.words(operation.state)}: {reason}")
+    for line in reasons[1:] if operation.state != "refused" else ():
+        say(f"  {line}")
+    return operation
+
+
+def stored(api: Client, operation: LinkedOperation) -> Checkpoint | None:
+    with contextlib.suppress(NotFound, Unavailable):
+        return api.stored_checkpoint(operation.checkpoint) if operation.checkpoint else None
+    return None
+
+
+def _wait(api: Client, operation: LinkedOperation, interrupts: list[int]) -> LinkedOperation:
+    progress, outage, cancelled = _Progress(), Outage(), False
+    lost_sight = f"It may still be running: see `ranksnap show {operation.id}`."
+    try:
+        while operation.state == "running":
+            try:
+                if interrupts and not cancelled:
+                    with contextlib.suppress(Refused):
+                        api.cancel(operation.id)
+                        say("Cancelling, and waiting for the rollback. Ctrl-C again leaves it to the server.")
+                    cancelled = True
+                began = time.monotonic()
+                for operation in api.progress(operation.id):  # noqa: B020
+                    progress.show(operation)
+                    # A stream takes a while to find that Temporal is still away.
+                    if time.monotonic() - began > 10:
+                        outage.end()
+                    if interrupts and not cancelled:
+                        break
+            except (NotFound, Unavailable) as error:
+                # An operation is not found until its workflow has taken its first step.
+                progress.show(operation)
+                if not outage.endure(error, quietly=isinstance(error, NotFound)):
+                    raise
+    except RanksnapError as error:
+        cause = str(error).partition(". ")[0].rstrip(".")
+        return operation.model_copy(update={"error": f"gave up waiting: {cause}. {lost_sight}"})
+    except KeyboardInterrupt:
+        return operation.model_copy(update={"error": f"interrupted. {lost_sight}"})
+    return operation
