@@ -11,6 +11,7 @@ from pathlib import Path
 
 from obstore.store import LocalStore, ObjectStore
 
+from ranksnap.storage._layout import DROPPED
 from ranksnap.storage._objects import Data, Objects
 from ranksnap.storage._tasks import IN_FLIGHT, Threads
 
@@ -34,6 +35,10 @@ class Folder(Objects):
         if not self._root.is_dir():
             self._root.mkdir(0o700, parents=True, exist_ok=True)
             _sync(self._root.parent)
+        # Made early, so that a checkpoint can still be dropped when the disk has no room for a folder.
+        with suppress(OSError):
+            (self._root / DROPPED).mkdir(0o700)
+            _sync(self._root / DROPPED)
         return LocalStore(self._root, automatic_cleanup=True)
 
     async def put(self, key: str, data: Data) -> None:

@@ -1,6 +1,7 @@
 """The few operations that the store needs of obstore, with its errors mapped in one place."""
 
 import errno
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -135,10 +136,15 @@ class Objects:
 
 
 def open_bucket(url: str) -> Objects:
+    endpoint = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT", "")
     try:
         store = from_url(
             url,
-            client_options={"connect_timeout": timedelta(seconds=5), "timeout": timedelta(seconds=60)},
+            client_options={
+                "allow_http": endpoint.startswith("http://"),
+                "connect_timeout": timedelta(seconds=5),
+                "timeout": timedelta(seconds=60),
+            },
             # Brief, because the workflow retries the step, and an upload resumes.
             retry_config={"max_retries": 5, "retry_timeout": timedelta(seconds=15)},
         )

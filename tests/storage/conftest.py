@@ -1,0 +1,63 @@
+import secrets
+from dataclasses import dataclass
+from itertools import count
+
+import pytest
+from obstore.store import LocalStore, ObjectStore
+
+from ranksnap.storage import Store
+from tests.storage.images import contents, write
+from tests.storage.seaweed import BUCKET, Seaweed
+
+
+@dataclass
+class Backend:
+    location: str
+    raw: ObjectStore
+    """The same objects, behind the store's back."""
+
+    def sizes(self, folder=None):
+        return {meta["path"]: meta["size"] for meta in self.raw.list(folder).collect()}
+
+    def read(self, key):
+        return bytes(self.raw.get(key).bytes())
+
+
+@pytest.fixture(scope="package")
+def seaweed(tmp_path_factory):
+    with Seaweed(tmp_path_factory.mktemp("seaweed")) as server:
+        yield server
+
+
+@pytest.fixture(params=["folder", "s3"])
+def backend(request, tmp_path, monkeypatch):
+    if request.param == "folder":
+        return Backend(str(tmp_path / "store"), LocalStore(tmp_path / "store", mkdir=True))
+    server, prefix = request.getfixturevalue("seaweed"), secrets.token_hex(4)
+    for name, value in server.environment.items():
+        monkeypatch.setenv(name, value)
+    return Backend(f"s3://{BUCKET}/{prefix}", server.client(prefix))
+
+
+@pytest.fixture
+def store(backend):
+    return Store(backend.location)
+
+
+@pytest.fixture
+def image(tmp_path):
+    """Makes a new folder with these files."""
+    numbers = count()
+    return lambda files: write(tmp_path / f"image{next(numbers)}", files)
+
+
+@pytest.fixture
+def restores(image):
+    """Whether a tree comes back equal to a folder."""
+
+    async def check(store, tree, folder):
+        target = image({})
+        await store.download(tree, target)
+        return contents(target) == contents(folder)
+
+    return check
