@@ -31,6 +31,8 @@ class ProbeAddress(Record):
     port: int
     token: str
     transport: Transport = "tcp"
+    error: str | None = None
+    """Why no server could be opened."""
 
 
 class Reading(Record):
@@ -133,8 +135,9 @@ def _figure(before: Samples, after: Samples, threshold: float) -> Figure:
     # against one of the worst before: the worst eighth aside, lest one stall hide any slowdown.
     floor = sorted(before.rates)[len(before.rates) // 8]
     spread = threshold * max(old - floor, 0.0) + max(now) - new
-    fell = threshold * old - new > spread or _left_rdma(before, after)
-    # Silence after bursts may be only the gap before the next burst: that proves nothing either way.
+    # Silence after rare bursts may be only the gap before the next one, which proves nothing either way.
+    silenced = not new and median(before.rates) > 0
+    fell = threshold * old - new > spread or silenced or _left_rdma(before, after)
     verdict = "degraded" if fell else "comparable" if new else "unmeasured"
     return figure.model_copy(update={"ratio": new / old, "spread": spread, "verdict": verdict})
 
