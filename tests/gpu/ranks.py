@@ -10,16 +10,9 @@ from pathlib import Path
 
 from ranksnap.model import cut
 from ranksnap.model.process import Process
+from tests.cluster import wait_until
 
 JOBS = Path(__file__).parents[1] / "jobs"
-
-
-def wait_until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.01)
-    return result
 
 
 def agree(holder, nodes, seconds=30):
@@ -66,7 +59,9 @@ class Ranks:
     def make_progress(self, *ranks: int) -> None:
         for rank in ranks or range(len(self.children)):
             goal = self.step(rank) + 2
-            wait_until(lambda r=rank, g=goal: self.children[r].poll() is not None or self.step(r) >= g, 180)
+            wait_until(
+                lambda r=rank, g=goal: self.children[r].poll() is not None or self.step(r) >= g, timeout=180
+            )
             assert self.children[rank].poll() is None, f"rank {rank} has exited"
 
     def finish(self) -> None:
@@ -80,3 +75,9 @@ class Ranks:
             child.kill()
             child.wait()
         self._control.cleanup()
+
+
+def hook_log(folder: Path, rank: int) -> list[tuple[str, int]]:
+    """The hooks that hooks_rank.py has run, each with its step."""
+    lines = (line.split() for line in (folder / f"hooks.{rank}").read_text().splitlines())
+    return [(name, int(step)) for name, step in lines]

@@ -8,7 +8,7 @@ import pytest
 from ranksnap.model.errors import NotQuiet, RankLost
 from ranksnap.model.process import Process
 from ranksnap.node.gpu import Staging
-from tests.gpu.ranks import wait_until
+from tests.cluster import wait_until
 
 
 def test_memory_leaves_the_gpu_and_comes_back(node):

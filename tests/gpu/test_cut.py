@@ -7,7 +7,8 @@ from ranksnap.model.errors import NotQuiet
 from ranksnap.node.collectives import Cut
 from ranksnap.node.gpu import Gpus
 from ranksnap.node.hooks import Hooks
-from tests.gpu.ranks import Ranks, agree, wait_until
+from tests.cluster import wait_until
+from tests.gpu.ranks import Ranks, agree
 
 
 @pytest.mark.parametrize("nodes", [1, 3])
