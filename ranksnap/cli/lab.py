@@ -6,7 +6,9 @@ from typing import Annotated
 import typer
 
 from ranksnap import paths
-from ranksnap.cli.services import AsJson, down, say
+from ranksnap.cli.options import AsJson
+from ranksnap.cli.output import say
+from ranksnap.cli.services import down
 from ranksnap.model.errors import BadUsage
 
 app = typer.Typer(help="Run a cluster on this machine, with namespaces or RDMA guests as its nodes.")

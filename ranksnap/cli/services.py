@@ -1,18 +1,12 @@
 """`ranksnap up` and `ranksnap down`."""
 
 import json
-from typing import Annotated
 
 import typer
 
 from ranksnap import paths
-
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
-
-
-def say(line: str) -> None:
-    """Progress goes to standard error, so that standard output holds only the result."""
-    typer.echo(line, err=True)
+from ranksnap.cli.options import AsJson
+from ranksnap.cli.output import say
 
 
 def up(as_json: AsJson = False) -> None:

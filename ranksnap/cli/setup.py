@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from ranksnap.cli.services import AsJson, say
+from ranksnap.cli.options import AsJson
+from ranksnap.cli.output import say
 
 
 def setup(

@@ -1,7 +1,5 @@
 """An agent that runs on this machine, and the keepers that it leaves behind."""
 
-import os
-import socket
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,6 +7,7 @@ from pathlib import Path
 from ranksnap import paths
 from ranksnap.lab.daemon import Daemon
 from ranksnap.lab.processes import end, everyone
+from ranksnap.node import wire
 
 RANKSNAP = (sys.executable, "-m", "ranksnap")
 """The `ranksnap` command of this very installation, wherever PATH leads."""
@@ -24,6 +23,14 @@ def agent_environment(node: Mapping[str, str]) -> dict[str, str]:
     return kept | {"RANKSNAP_HOME": node["RANKSNAP_NODE_DIR"]}
 
 
+def accepts_connections(node_dir: Path) -> bool:
+    try:
+        wire.connect(node_dir / paths.agent_socket().name).close()
+    except OSError:
+        return False
+    return True
+
+
 class Agent:
     def __init__(self, home: Path, name: str, node_dir: Path) -> None:
         self.daemon = Daemon(home, name)
@@ -34,13 +41,7 @@ class Agent:
         self.daemon.start([*enter, *RANKSNAP, "agent"], agent_environment(node))
 
     def ready(self) -> bool:
-        # Through a descriptor, since a socket's address holds only 107 bytes.
-        folder = os.open(self.node_dir, os.O_PATH)
-        try:
-            with socket.socket(socket.AF_UNIX) as probe:
-                return probe.connect_ex(f"/proc/self/fd/{folder}/{paths.agent_socket().name}") == 0
-        finally:
-            os.close(folder)
+        return accepts_connections(self.node_dir)
 
     def stop(self) -> None:
         """Ends the node's jobs too. Keepers are no children of an agent that has been restarted."""

@@ -41,6 +41,7 @@ def try_cuda_checkpoint(path: Path, say: Say) -> None:
 
 def _install(folder: ToolsFolder, parts: list[Part], say: Say) -> None:
     with locked(folder.lock):
+        (folder.path / "plugins").mkdir(exist_ok=True)  # CRIU fails without it, even if it is empty
         for part in parts:
             if not folder.has(part):
                 say(f"Installing {part.name}")

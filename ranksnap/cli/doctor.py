@@ -1,0 +1,66 @@
+"""`ranksnap doctor`."""
+
+import json
+import textwrap
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ranksnap import paths
+from ranksnap.cli.options import AsJson
+
+
+def doctor(
+    rootfs: Annotated[
+        Path | None,
+        typer.Option(
+            help="Check only that a job can be saved inside this unpacked image. Its shell runs as root.",
+            metavar="DIR",
+            exists=True,
+            file_okay=False,
+            resolve_path=True,
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check that this node can checkpoint and restore, and say how to mend what it cannot.
+
+    Exits with 1 if a check failed. Warnings do not change the exit code.
+    """
+    from ranksnap.doctor.finding import examine
+
+    findings = []
+    for name, check in _checks(rootfs).items():
+        findings.append(finding := examine(name, check))
+        if not as_json:
+            detail = textwrap.indent(finding.detail, " " * 22).lstrip()
+            typer.echo(f"{finding.result:9}{name:13}{detail}")
+    healthy = all(finding.result != "failed" for finding in findings)
+    if as_json:
+        typer.echo(json.dumps({"ok": healthy, "checks": [finding.model_dump() for finding in findings]}))
+    raise typer.Exit(0 if healthy else 1)
+
+
+def _checks(rootfs: Path | None) -> dict[str, Callable[[], str]]:
+    from ranksnap.doctor import node, services
+    from ranksnap.settings import load
+
+    tools = paths.tools()
+    trial = {"tools": lambda: node.tools(tools), "checkpoint": lambda: node.checkpoint(tools)}
+    if rootfs:
+        return trial | {"image": lambda: node.image(tools, rootfs)}
+    return trial | {
+        "plugin": lambda: node.plugins(tools),
+        "kernel": lambda: node.kernel(tools),
+        "tcp-lock": lambda: node.tcp_lock(tools),
+        "rdma": node.rdma,
+        "memlock": node.memlock,
+        "environment": node.environment,
+        "gpu": lambda: node.gpu(tools),
+        "agent": services.agent,
+        "server": lambda: services.server(load()),
+        "temporal": lambda: services.temporal(load()),
+        "store": lambda: services.store(load()),
+    }

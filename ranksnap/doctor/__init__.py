@@ -1,0 +1,1 @@
+"""Finds out whether a node can checkpoint and restore, before a job depends on it."""

@@ -1,0 +1,76 @@
+"""Checks of what this machine must reach."""
+
+import asyncio
+import secrets
+from collections.abc import Awaitable
+from typing import TypeVar
+
+import httpx
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+from temporalio.client import Client
+from temporalio.service import RPCError
+
+from ranksnap import paths
+from ranksnap.doctor.finding import Caution
+from ranksnap.lab.agent import accepts_connections
+from ranksnap.model.errors import Unavailable
+from ranksnap.settings import Settings
+from ranksnap.storage.store import Store
+
+_SECONDS = 10
+_T = TypeVar("_T")
+
+
+def _in_time(work: Awaitable[_T]) -> _T:
+    return asyncio.run(asyncio.wait_for(work, _SECONDS))
+
+
+def server(settings: Settings) -> str:
+    try:
+        answer = httpx.get(f"{settings.api.rstrip('/')}/v1/health", timeout=_SECONDS, trust_env=False)
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise Unavailable(f"{settings.api}: {error}. Run `ranksnap up`, or set RANKSNAP_API.") from None
+    if not answer.is_success:
+        raise Unavailable(f"{settings.api} is not ready: {answer.text[:300]}. See the server's log.")
+    return f"{settings.api} is ready"
+
+
+def temporal(settings: Settings) -> str:
+    async def describe() -> None:
+        client = await Client.connect(settings.temporal)
+        request = DescribeNamespaceRequest(namespace=settings.temporal_namespace)
+        await client.workflow_service.describe_namespace(request)
+
+    try:
+        _in_time(describe())
+    except RPCError as error:
+        raise Unavailable(f"{settings.temporal}: {error} Check RANKSNAP_TEMPORAL_NAMESPACE.") from None
+    except (RuntimeError, ValueError, TimeoutError):
+        raise Unavailable(
+            f"{settings.temporal} does not answer. Run `ranksnap up`, or set RANKSNAP_TEMPORAL."
+        ) from None
+    return f"{settings.temporal} has the namespace {settings.temporal_namespace}"
+
+
+def agent() -> str:
+    if not accepts_connections(paths.node_dir()):
+        raise Caution(f"none listens in {paths.node_dir()}. To run jobs here, start `ranksnap agent`.")
+    return f"listens in {paths.node_dir()}"
+
+
+def store(settings: Settings) -> str:
+    async def probe() -> bool:
+        objects, token = Store(settings.store), secrets.token_hex(8)
+        await objects.put_blob(f"doctor/{token}", token.encode())
+        try:
+            return await objects.get_blob(f"doctor/{token}") == token.encode()
+        finally:
+            await objects.delete_blobs(f"doctor/{token}")
+
+    try:
+        intact = _in_time(probe())
+    except TimeoutError:
+        raise Unavailable(f"{settings.store} does not answer. Check RANKSNAP_STORE.") from None
+    if not intact:
+        raise Unavailable(f"{settings.store} gave back other bytes than it was given. Use another store.")
+    return f"{settings.store} was written and read back"

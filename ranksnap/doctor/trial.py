@@ -1,0 +1,92 @@
+"""A real dump and restore of a tiny job, made with the keeper's own parts."""
+
+import os
+import select
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from socket import socketpair
+
+from ranksnap.model.errors import StepError
+from ranksnap.node import processes, shm
+from ranksnap.node.caller import identify
+from ranksnap.node.criu import Criu
+from ranksnap.node.namespaces import Namespaces
+from ranksnap.toolchain.commands import SYSTEM_PATH, require_root, run
+
+_ANSWER_SECONDS = 60
+_MOST_BYTES = 4096
+# Only a process that kept its memory can count on from where it was.
+_COUNTER = 'n=0; while read -r _; do n=$((n + 1)); echo "$n"; done'
+
+
+@dataclass(frozen=True)
+class _Sandbox:
+    namespaces: Namespaces
+    criu: Criu
+    job_input: int
+    job_output: int
+    questions: int
+    answers: int
+
+    @property
+    def streams(self) -> dict[str, int]:
+        return {f"pipe:[{os.fstat(fd).st_ino}]": fd for fd in (self.job_input, self.job_output)}
+
+    def expect(self, count: int, when: str) -> None:
+        os.write(self.questions, b"\n")
+        said = b""
+        while b"\n" not in said and len(said) < _MOST_BYTES:
+            if not select.select([self.answers], [], [], _ANSWER_SECONDS)[0]:
+                break
+            said += os.read(self.answers, _MOST_BYTES)
+        line = said.decode(errors="replace").partition("\n")[0]
+        if line != str(count):
+            raise StepError(f"{when}, the trial job said: {line or 'nothing'}")
+
+
+@contextmanager
+def _sandbox(tools: Path, work: Path, rootfs: Path | None) -> Iterator[_Sandbox]:
+    ours, theirs = socketpair()
+    with ours, theirs, ExitStack() as stack:
+        (job_input, questions), (answers, job_output) = os.pipe(), os.pipe()
+        for fd in (job_input, questions, answers, job_output):
+            stack.callback(os.close, fd)
+        namespaces = stack.enter_context(closing(Namespaces(identify(ours), lambda _: None)))
+        if rootfs:
+            # From outside the job's PID namespace, where it would take the leader's number.
+            run(
+                "nsenter",
+                f"--target={namespaces.init}",
+                "--mount",
+                "mount",
+                "--rbind",
+                "/dev",
+                rootfs / "dev",
+            )
+        criu = Criu(tools, namespaces, work / "criu.log")
+        yield _Sandbox(namespaces, criu, job_input, job_output, questions, answers)
+
+
+def round_trip(tools: Path, rootfs: Path | None = None) -> None:
+    """With `rootfs`, the job is that folder's own shell, run inside it."""
+    require_root("a trial checkpoint")
+    with tempfile.TemporaryDirectory(prefix="ranksnap-doctor-") as name:
+        work = Path(name)
+        with _sandbox(tools, work, rootfs) as first:
+            libraries = ":".join(map(str, shm.furnish(first.namespaces.root, tools)))
+            env = {"PATH": SYSTEM_PATH, "LD_PRELOAD": libraries, "RANKSNAP_CONTROL": str(shm.CONTROL)}
+            argv = [str(shm.LEADER), "-s", "--", "chroot", str(rootfs or "/"), "/bin/sh", "-c", _COUNTER]
+            first.namespaces.start(argv, env, "/", [first.job_input, first.job_output, first.job_output])
+            first.expect(1, "with ranksnap's libraries preloaded")
+            first.criu.dump(work, lambda: None, lambda: shm.save(first.namespaces.root, work / "shm.tar"))
+            old_streams = list(first.streams)
+            pids = processes.descendants(first.namespaces.init)
+            taken = [processes.inner_pid(processes.read_status(pid)) for pid in pids]
+        with _sandbox(tools, work, rootfs) as second:
+            shm.load(second.namespaces.root, work / "shm.tar")
+            second.namespaces.keep_free(taken)
+            second.criu.restore(work, dict(zip(old_streams, second.streams.values(), strict=True)))
+            second.expect(2, "after the restore")

@@ -1,0 +1,91 @@
+import shutil
+
+import pytest
+
+from ranksnap.toolchain import apt
+from ranksnap.toolchain.commands import run
+
+
+def findings(result):
+    assert result.code == (0 if result.json["ok"] else 1)
+    return {check["check"]: (check["result"], check["detail"]) for check in result.json["checks"]}
+
+
+def with_result(found, wanted):
+    return {name for name, (result, _) in found.items() if result == wanted}
+
+
+def debian(suite, root):
+    """Just a shell, and the suite's glibc."""
+    apt.install(["mmdebstrap"], print)
+    options = [f"--aptopt={option}" for option in apt.network_options()]
+    source = f"deb {apt.mirror(print)} {suite} main"
+    run(
+        "mmdebstrap",
+        "--variant=extract",
+        "--include=dash",
+        f"--keyring={apt.KEYRING}",
+        *options,
+        suite,
+        root,
+        source,
+    )
+    for name in ("bin", "lib", "lib64"):
+        if not (root / name).exists():
+            (root / name).symlink_to(f"usr/{name}")
+    return root
+
+
+def test_a_working_node_passes_and_is_warned_when_rdma_is_turned_off(lab):
+    off = {"UCX_TLS": "tcp,self,posix", "NCCL_IB_DISABLE": "1"}
+    found = findings(lab.exec("n1", "ranksnap", "doctor", "--json", env=off))
+    assert with_result(found, "ok") >= {
+        "checkpoint",
+        "kernel",
+        "tcp-lock",
+        "agent",
+        "server",
+        "temporal",
+        "store",
+    }
+    result, detail = found["environment"]
+    assert result == "warning"
+    assert "UCX_TLS=tcp,self,posix and NCCL_IB_DISABLE=1" in detail
+
+
+def test_each_broken_part_is_named_with_its_remedy(new_cluster, tools, tmp_path):
+    broken = shutil.copytree(tools, tmp_path / "tools")
+    for library in broken.glob("p*/*.so"):
+        library.unlink()
+    (broken / "preload/damaged.so").write_text("not a library")
+    (tmp_path / "file").touch()
+    machine = new_cluster(tools=broken, store=tmp_path / "file")
+    machine.services.start()  # chooses free ports, where nothing listens
+    found = findings(machine.ranksnap("doctor", "--json", check=False, env={"UCX_TLS": "rc,sm"}))
+    assert with_result(found, "failed") >= {"tools", "plugin", "checkpoint", "server", "temporal", "store"}
+    assert "ranksnap setup" in found["plugin"][1]
+    assert "damaged.so" in found["checkpoint"][1]
+    assert "ranksnap up" in found["server"][1]
+    assert found["environment"][0] == "ok"
+
+
+def examine_image(new_cluster, root):
+    return findings(new_cluster().ranksnap("doctor", "--rootfs", root, "--json", check=False))["image"]
+
+
+@pytest.mark.parametrize("suite", [pytest.param("bookworm", marks=pytest.mark.full), "trixie"])
+def test_a_job_is_saved_inside_a_debian_image(new_cluster, tmp_path, suite):
+    assert examine_image(new_cluster, debian(suite, tmp_path / "root"))[0] == "ok"
+
+
+def test_an_image_built_on_musl_is_refused_by_name(new_cluster, tmp_path):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/ld-musl-x86_64.so.1").touch()
+    result, detail = examine_image(new_cluster, tmp_path)
+    assert (result, "built on musl" in detail) == ("failed", True)
+
+
+def test_an_image_that_cannot_start_a_job_fails_with_the_cause(new_cluster, tmp_path):
+    (tmp_path / "dev").mkdir()
+    result, detail = examine_image(new_cluster, tmp_path)
+    assert (result, "/bin/sh': No such file" in detail) == ("failed", True)
