@@ -1,7 +1,6 @@
 """Bandwidth before and after an operation, and the verdict. Every rate is in bytes per second."""
 
 from collections.abc import Sequence
-from itertools import zip_longest
 from statistics import median
 from typing import Literal
 
@@ -21,6 +20,8 @@ class Samples(Record):
     transport: Transport | None = None
     idle: bool = False
     """The job is alive and its counters were read, but they stood still."""
+    cpu_share: float = 1.0
+    """How much of a core a process could have meanwhile. Below 1 only on an overloaded node."""
     note: str | None = None
 
 
@@ -76,9 +77,13 @@ def combine(traffic: Sequence[Samples], probes: Sequence[Samples]) -> Reading:
 
 def compare(before: Reading, after: Reading, threshold: float) -> Bandwidth:
     """`degraded` if either figure is, `unmeasured` if neither could be had, else `comparable`."""
-    traffic = _figure(before.traffic, after.traffic, threshold)
-    probe = _figure(before.probe, after.probe, threshold)
+    # TCP and Soft-RoCE go only as fast as the CPU lets them, so a rise in load counts as noise.
+    cpu = min(after.traffic.cpu_share / before.traffic.cpu_share, 1.0)
+    traffic = _figure(before.traffic, after.traffic, threshold, cpu)
+    probe = _figure(before.probe, after.probe, threshold, cpu)
     notes = (*_remarks("the job's traffic", traffic), *_remarks("the probe", probe))
+    if cpu < threshold and any(f.ratio and f.ratio < threshold for f in (traffic, probe)):
+        notes += (f"a node was overloaded, with {cpu:.0%} of the CPU time that it had before",)
     figures: dict[Literal["traffic", "probe"], Figure] = {"traffic": traffic, "probe": probe}
     for verdict in ("degraded", "comparable"):
         for basis, figure in figures.items():
@@ -100,9 +105,10 @@ def _total(nodes: Sequence[Samples]) -> Samples:
     active = [node for node in nodes if node.rates]
     transports = {node.transport for node in active or nodes}
     return Samples(
-        rates=tuple(map(sum, zip_longest(*(node.rates for node in active), fillvalue=0.0))),
+        rates=tuple(map(sum, zip(*(node.rates for node in active), strict=False))),
         transport="rdma" if "rdma" in transports else "tcp" if "tcp" in transports else None,
         idle=bool(nodes) and all(node.idle for node in nodes),
+        cpu_share=min((node.cpu_share for node in nodes), default=1.0),
         note=_joined(nodes),
     )
 
@@ -124,7 +130,7 @@ def _level(rates: Sequence[float]) -> float:
     return median(rates) or sum(rates) / len(rates)
 
 
-def _figure(before: Samples, after: Samples, threshold: float) -> Figure:
+def _figure(before: Samples, after: Samples, threshold: float, cpu: float) -> Figure:
     old = _level(before.rates) if any(before.rates) else None
     now = after.rates or ((0.0,) if after.idle and old else ())
     new = _level(now) if now else None
@@ -133,7 +139,7 @@ def _figure(before: Samples, after: Samples, threshold: float) -> Figure:
         return figure
     # Noise comes from stalls, which only ever lower a sample. So the best interval after is held
     # against one of the worst before: the worst eighth aside, lest one stall hide any slowdown.
-    floor = sorted(before.rates)[len(before.rates) // 8]
+    floor = cpu * sorted(before.rates)[len(before.rates) // 8]
     spread = threshold * max(old - floor, 0.0) + max(now) - new
     # Silence after rare bursts may be only the gap before the next one, which proves nothing either way.
     silenced = not new and median(before.rates) > 0

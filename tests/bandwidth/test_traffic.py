@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from statistics import mean
@@ -6,7 +7,7 @@ import pytest
 
 from ranksnap.model.process import Process
 from ranksnap.model.rdma import RdmaDevice
-from ranksnap.node.bandwidth import _counters, sample_traffic
+from ranksnap.node.bandwidth import _counters, _traffic, sample_traffic
 
 RATE = 1_000_000
 RANK = """
@@ -51,6 +52,11 @@ async def test_only_the_jobs_own_sockets_count(rank):
 
     result = await sample_traffic(job(quiet), ())
     assert result.idle and not result.rates
+
+
+async def test_a_crowded_node_reports_a_smaller_share_of_the_cpu(rank, monkeypatch):
+    monkeypatch.setattr(_traffic, "_other_runnable_tasks", lambda: 4 * os.cpu_count())
+    assert 0 < (await sample_traffic(job(rank(0)), ())).cpu_share <= 0.25
 
 
 async def test_a_job_that_has_ended_is_not_idle(rank):

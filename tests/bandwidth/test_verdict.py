@@ -33,6 +33,13 @@ def test_a_fall_within_the_spread_is_noise():
     assert result.verdict == "comparable" and result.ratio < 0.7
 
 
+@pytest.mark.parametrize(("rate", "verdict"), [(50, "comparable"), (30, "degraded")])
+def test_an_overloaded_node_excuses_a_fall_only_as_deep_as_its_own(rate, verdict):
+    after = combine([steady(rate).model_copy(update={"cpu_share": 0.5}), IDLE], [])
+    result = compare(Reading(traffic=steady(100)), after, 0.9)
+    assert result.verdict == verdict and "overloaded, with 50%" in result.notes[0]
+
+
 def test_one_stall_before_does_not_hide_a_slowdown():
     before = Reading(traffic=samples(0, *[100] * 15))
     assert compare(before, Reading(traffic=steady(10)), 0.9).verdict == "degraded"

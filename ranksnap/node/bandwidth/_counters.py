@@ -3,27 +3,21 @@
 import os
 import socket
 import struct
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from ranksnap.model.rdma import RdmaDevice
+from ranksnap.node import sock_diag
 
 _CLASSES = Path("/sys/class")
 _LARGEST_ROCE_PACKET = 4200
 
-_NETLINK_SOCK_DIAG = 4
-_SOCK_DIAG_BY_FAMILY = 20
-_DUMP_REQUEST = 0x301
-_NLMSG_ERROR, _NLMSG_DONE = 2, 3
-_INET_DIAG_INFO = 2
+_INFO, _SHOW_INFO = 2, 1 << 1
 _ESTABLISHED, _CLOSE_WAIT = 1 << 1, 1 << 8
-_HEADER = struct.Struct("=IHHII")
 _REQUEST = struct.Struct("=BBBxI48x")
 _INODE = struct.Struct("=68xI")
 """Of `struct inet_diag_msg`."""
-_ATTRIBUTE = struct.Struct("=HH")
 _BYTES_ACKED = struct.Struct("=120xQ")
 """Of `struct tcp_info`."""
 
@@ -65,10 +59,11 @@ class SocketCounter:
     def advance(self) -> int:
         sent = 0
         for family in (socket.AF_INET, socket.AF_INET6) if self._inodes else ():
-            for message in _dump(family):
+            request = _REQUEST.pack(family, socket.IPPROTO_TCP, _SHOW_INFO, _ESTABLISHED | _CLOSE_WAIT)
+            for message in sock_diag.dump(request):
                 [inode] = _INODE.unpack_from(message)
-                if inode in self._inodes:
-                    acked = _bytes_acked(message)
+                if inode in self._inodes and (info := sock_diag.attribute(message[_INODE.size :], _INFO)):
+                    [acked] = _BYTES_ACKED.unpack_from(info)
                     sent += max(acked - self._acked.get(inode, acked), 0)
                     self._acked[inode] = acked
         return sent
@@ -81,36 +76,3 @@ def _socket_inodes(pid: int) -> Iterator[int]:
                 target = os.readlink(f"/proc/{pid}/fd/{name}")
                 if target.startswith("socket:["):
                     yield int(target[8:-1])
-
-
-def _dump(family: int) -> Iterator[memoryview]:
-    request = _REQUEST.pack(family, socket.IPPROTO_TCP, 1 << _INET_DIAG_INFO - 1, _ESTABLISHED | _CLOSE_WAIT)
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as link:
-        link.settimeout(5)
-        link.send(
-            _HEADER.pack(_HEADER.size + len(request), _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST, 1, 0) + request
-        )
-        while True:
-            data = memoryview(link.recv(1 << 16))
-            while data:
-                length, kind, *_ = _HEADER.unpack_from(data)
-                message, data = data[_HEADER.size : length], data[_aligned(length) :]
-                if kind in (_NLMSG_DONE, _NLMSG_ERROR):
-                    if code := -int.from_bytes(message[:4], sys.byteorder, signed=True):
-                        raise OSError(code, f"{os.strerror(code)}; is the kernel's tcp_diag module there?")
-                    return
-                yield message
-
-
-def _bytes_acked(message: memoryview) -> int:
-    attributes = message[_INODE.size :]
-    while attributes:
-        length, kind = _ATTRIBUTE.unpack_from(attributes)
-        if kind == _INET_DIAG_INFO:
-            return int(_BYTES_ACKED.unpack_from(attributes, _ATTRIBUTE.size)[0])
-        attributes = attributes[_aligned(length) :]
-    return 0
-
-
-def _aligned(length: int) -> int:
-    return (length + 3) & ~3

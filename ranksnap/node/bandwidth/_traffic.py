@@ -1,8 +1,10 @@
 """The job's own traffic. Only what is sent is counted, so that a sum over nodes has each byte once."""
 
 import asyncio
+import os
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import psutil
 
@@ -11,8 +13,9 @@ from ranksnap.model.process import Process
 from ranksnap.model.rdma import RdmaDevice
 from ranksnap.node.bandwidth._counters import DeviceCounter, SocketCounter
 
-_INTERVALS = 16
-_INTERVAL_SECONDS = 0.0375
+_SECONDS = 0.6
+_INTERVAL_SECONDS = 0.035
+_MIN_INTERVALS = 8
 
 
 async def sample_traffic(processes: Sequence[Process], devices: Sequence[RdmaDevice]) -> Samples:
@@ -25,29 +28,38 @@ def _sample(processes: Sequence[Process], devices: Sequence[RdmaDevice]) -> Samp
     ports = {(device.name, device.port): device for device in devices}
     try:
         if devices:
-            rates = _rates([DeviceCounter(device).advance for device in ports.values()])
+            rates, cpu_share = _watch([DeviceCounter(device).advance for device in ports.values()])
         else:
-            rates = _rates([SocketCounter([process.pid for process in processes]).advance])
+            rates, cpu_share = _watch([SocketCounter([process.pid for process in processes]).advance])
     except (OSError, ValueError) as error:
         return Samples(transport=transport, note=f"its counters cannot be read: {error}")
+    result = Samples(transport=transport, cpu_share=cpu_share)
     if not any(_alive(process.pid) for process in processes):
-        return Samples(transport=transport, note="the job has ended")
-    return Samples(rates=rates if any(rates) else (), transport=transport, idle=not any(rates))
+        return result.model_copy(update={"note": "the job has ended"})
+    return result.model_copy(update={"rates": rates} if any(rates) else {"idle": True})
 
 
-def _rates(counters: Sequence[Callable[[], int]]) -> tuple[float, ...]:
-    rates = []
-    start = time.perf_counter()
+def _watch(counters: Sequence[Callable[[], int]]) -> tuple[tuple[float, ...], float]:
+    """The rates, and the share of a core that was to be had meanwhile."""
     for advance in counters:
         advance()
-    for _ in range(_INTERVALS):
+    rates: list[float] = []
+    runnable = 0
+    begun = last = time.perf_counter()
+    while len(rates) < _MIN_INTERVALS or last - begun < _SECONDS:
         time.sleep(_INTERVAL_SECONDS)
-        end = time.perf_counter()
-        sent = sum(advance() for advance in counters)
-        # Both readings lie inside the time that is counted, so a stall here cannot inflate a rate.
-        rates.append(round(sent / (time.perf_counter() - start)))
-        start = end
-    return tuple(rates)
+        sent, now = sum(advance() for advance in counters), time.perf_counter()
+        rates.append(float(round(sent / (now - last))))
+        runnable += _other_runnable_tasks()
+        last = now
+    # A virtual machine cannot see its host's load, but wakes late because of it.
+    punctuality = len(rates) * _INTERVAL_SECONDS / (last - begun)
+    crowding = runnable / len(rates) / (os.cpu_count() or 1)
+    return tuple(rates), punctuality / max(crowding, 1.0)
+
+
+def _other_runnable_tasks() -> int:
+    return int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0]) - 1
 
 
 def _alive(pid: int) -> bool:
