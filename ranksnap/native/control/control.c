@@ -243,7 +243,7 @@ static void watch_forks(void)
 	pthread_atfork(before_fork, after_fork, in_child);
 }
 
-static int start_thread(int fd)
+int control_spawn(void *(*run)(void *), void *argument)
 {
 	sigset_t all, old;
 	pthread_t thread;
@@ -251,7 +251,7 @@ static int start_thread(int fd)
 
 	sigfillset(&all);
 	pthread_sigmask(SIG_SETMASK, &all, &old);
-	error = pthread_create(&thread, NULL, listen_forever, (void *)(intptr_t)fd);
+	error = pthread_create(&thread, NULL, run, argument);
 	pthread_sigmask(SIG_SETMASK, &old, NULL);
 	if (!error)
 		pthread_detach(thread);
@@ -272,7 +272,7 @@ static int start_listening(const char *kind)
 	if (bind(fd, (struct sockaddr *)&address, sizeof(address)) || listen(fd, 16))
 		error = errno;
 	else
-		error = start_thread(fd);
+		error = control_spawn(listen_forever, (void *)(intptr_t)fd);
 	if (error)
 		close(fd);
 	else

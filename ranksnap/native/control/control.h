@@ -43,6 +43,9 @@ const char *control_folder(void);
  */
 int control_start(const char *kind, unsigned version, control_handler *handler);
 
+/* Starts a detached thread that takes none of the application's signals. */
+int control_spawn(void *(*run)(void *), void *argument);
+
 void control_printf(struct control_text *text, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 /* Appends all that `fd` has to `text`, NUL-terminated. */

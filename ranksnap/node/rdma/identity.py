@@ -108,8 +108,12 @@ class Identity:
         if not self._load().fixed:
             self._save(_Saved(devices=scan()))
 
-    def fix(self) -> None:
-        self._save(_Saved(devices=self.devices(), fixed=True))
+    def publish(self) -> None:
+        """Fixes the identity, and tells the libraries which real devices stand in for it here."""
+        if devices := self.devices():
+            self._save(_Saved(devices=devices, fixed=True))
+            lines = (line for binding in self.bindings() for line in binding.lines())
+            self._channel.write("devices", "".join(lines).encode())
 
     def devices(self) -> tuple[Device, ...]:
         return self._load().devices

@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ranksnap.model.errors import StepError
@@ -50,7 +50,7 @@ class Verbs:
     def survey(self, processes: Sequence[Process]) -> RdmaUse:
         """What the running job uses, and what of that cannot be carried."""
         answers, problems = self._inspect(processes)
-        used = {(name, *numbers) for _, name, numbers in rows(answers, "uses")}
+        used = {(name, port, index) for _, name, (port, index) in rows(answers, "uses")}
         devices: dict[tuple[str, int], RdmaDevice] = {}
         for binding in self._identity.bindings() if used else ():
             for _, port in binding.ports():
@@ -102,11 +102,9 @@ class Verbs:
 
     def rebuild(self, processes: Sequence[Process]) -> IdTable:
         """Makes new objects, on this node's devices, for ranks that CRIU has just restored."""
-        self._identity.fix()
-        lines = (line for binding in self._identity.bindings() for line in binding.lines())
-        if self._identity.devices():
-            self._channel.write("devices", "".join(lines).encode())
-        return self._table(self._channel.ask(processes, "rebuild", timeout=_WORK_SECONDS))
+        self._identity.publish()
+        adapters = self._table(self._channel.ask(processes, "rebuild", timeout=_WORK_SECONDS)).adapters
+        return IdTable(adapters=adapters, changed=bool(adapters))
 
     def connect(self, processes: Sequence[Process], tables: Sequence[IdTable]) -> None:
         """Tells the ranks every node's real ids. All nodes must run it at the same time."""
@@ -116,14 +114,18 @@ class Verbs:
 
     def release(self, processes: Sequence[Process]) -> None:
         """The undo of `drain` and `seal`."""
-        try:
-            answers = self._channel.ask(processes, "release", timeout=_ANSWER_SECONDS)
-            if any(answer.body.startswith("unpublished") for answer in answers):
-                # Keys have changed and no `connect` came. Ranks of this node can still be told.
+        body = ""
+        with ExitStack() as afterwards:
+            afterwards.callback(self._channel.open_gate)
+            afterwards.callback(
+                lambda: self._channel.ask(processes, "release", body, timeout=_ANSWER_SECONDS)
+            )
+            if any(
+                answer.body for answer in self._channel.ask(processes, "pending", timeout=_ANSWER_SECONDS)
+            ):
+                # Keys have changed and no `connect` came. The ranks of this node can still be told.
                 self._publish([self.register_gpu_memory(processes)], keep_others=True)
-                self._channel.ask(processes, "release", "reload\n", timeout=_ANSWER_SECONDS)
-        finally:
-            self._channel.open_gate()
+                body = "reload\n"
 
     def _wait(self, processes: Sequence[Process], verb: str, seconds: float, body: str = "") -> list[Answer]:
         body = f"within {round(seconds * 1000)}\n{body}"
@@ -149,8 +151,6 @@ class Verbs:
         for kind in ("qp", "key", "rendezvous"):
             for _, name, numbers in rows(answers, kind):
                 found[kind, name].append(numbers)
-        if found:
-            self._identity.fix()
         adapters = tuple(
             AdapterIds(
                 adapter=binding.adapter,
@@ -167,11 +167,7 @@ class Verbs:
         return IdTable(adapters=adapters, changed=changed)
 
     def _publish(self, tables: Sequence[IdTable], *, keep_others: bool = False) -> None:
-        self._identity.fix()
-        if not self._identity.devices():
-            return
-        lines = (line for binding in self._identity.bindings() for line in binding.lines())
-        self._channel.write("devices", "".join(lines).encode())
+        self._identity.publish()
         data = "".join(_table_lines(tables)).encode()
         if keep_others:
             ours = tuple(b"%d\n" % ids.adapter for table in tables for ids in table.adapters)

@@ -1,0 +1,2 @@
+NAME := verbs
+include ../control/preload.mk

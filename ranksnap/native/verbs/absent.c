@@ -1,0 +1,53 @@
+/*
+ * Exports that would give the application something that cannot be made again after a restore.
+ * They fail as on a device that lacks the feature, so that callers fall back. Some are newer than
+ * the header that this is built with, so all are declared here, by the registers that they use.
+ */
+#include "objects.h"
+
+typedef intptr_t any_function(void *, void *, void *, void *, void *, void *);
+
+static intptr_t refuse_or_pass_on(bool refuse, intptr_t failure, const char *name, void *const *arguments)
+{
+	any_function *real = refuse || !real_verbs()->library ? NULL : real_symbol(real_verbs()->library, name);
+
+	if (real)
+		return real(arguments[0], arguments[1], arguments[2], arguments[3], arguments[4], arguments[5]);
+	errno = EOPNOTSUPP;
+	return failure;
+}
+
+#define ABSENT(name, refuse, failure)                                                               \
+	EXPORT any_function absent_##name __asm__(#name);                                           \
+	intptr_t absent_##name(void *first, void *b, void *c, void *d, void *e, void *f)            \
+	{                                                                                           \
+		return refuse_or_pass_on(refuse, failure, #name, (void *[]){ first, b, c, d, e, f }); \
+	}
+
+/* Every verbs object begins with a pointer to its context. */
+#define OUR_CONTEXT ours(first)
+#define OUR_OBJECT ours(*(struct ibv_context **)first)
+
+/* Objects shared with another process. */
+ABSENT(ibv_import_device, control_folder(), 0)
+ABSENT(ibv_import_pd, OUR_CONTEXT, 0)
+ABSENT(ibv_import_dm, OUR_CONTEXT, 0)
+ABSENT(ibv_import_mr, OUR_OBJECT, 0)
+ABSENT(ibv_unimport_pd, OUR_OBJECT, 0)
+ABSENT(ibv_unimport_mr, OUR_OBJECT, 0)
+
+/* Exporting GPU memory again takes a CUDA call, and those wait for as long as the GPU is locked. */
+ABSENT(ibv_reg_dmabuf_mr, OUR_OBJECT, 0)
+
+/* Options that two ends agreed on, which the next pair of cards may not have. */
+ABSENT(ibv_query_ece, OUR_OBJECT, EOPNOTSUPP)
+ABSENT(ibv_set_ece, OUR_OBJECT, EOPNOTSUPP)
+
+ABSENT(ibv_alloc_dmah, OUR_CONTEXT, 0)
+ABSENT(ibv_reg_mr_ex, OUR_OBJECT, 0)
+ABSENT(ibv_query_port_speed, OUR_CONTEXT, EOPNOTSUPP)
+ABSENT(ibv_alloc_buf, OUR_OBJECT, 0)
+ABSENT(ibv_reg_buf_mr, OUR_OBJECT, 0)
+ABSENT(_ibv_query_comp_cntr_caps, OUR_CONTEXT, EOPNOTSUPP)
+ABSENT(ibv_create_comp_cntr, OUR_CONTEXT, 0)
+ABSENT(ibv_qp_attach_comp_cntr, OUR_OBJECT, EOPNOTSUPP)

@@ -1,0 +1,231 @@
+/* Address handles, and the addresses in the headers of received datagrams. */
+#include <netinet/ip.h>
+
+#include "objects.h"
+
+/* Over RoCE v2 with IPv4, the last 20 bytes of a datagram's 40 are an IP header. */
+#define IPV4_AT (sizeof(struct ibv_grh) - sizeof(struct iphdr))
+
+const struct adapter *peer_adapter(const struct ibv_ah_attr *attr)
+{
+	const struct address *address = attr->is_global ? ids_by_gid(&attr->grh.dgid, false) : NULL;
+
+	address = address ?: ids_by_lid(attr->dlid, false);
+	return address ? address->adapter : &unlisted_adapter;
+}
+
+int address_to_real(const struct context *context, struct ibv_ah_attr *attr, uint8_t port)
+{
+	const struct address *address = ids_by_lid(attr->dlid, false);
+	int index;
+
+	if (address)
+		attr->dlid = lid_of(&address->real);
+	if (!attr->is_global)
+		return 0;
+	address = ids_by_gid(&attr->grh.dgid, false);
+	if (address)
+		attr->grh.dgid = address->real;
+	index = real_gid_index(context, attr->port_num ?: port, attr->grh.sgid_index);
+	attr->grh.sgid_index = index;
+	return index == NO_GID ? EADDRNOTAVAIL : 0;
+}
+
+void address_to_virtual(const struct device *device, struct ibv_ah_attr *attr)
+{
+	const struct address *address = ids_by_lid(attr->dlid, true);
+
+	if (address)
+		attr->dlid = lid_of(&address->virtual);
+	if (!attr->is_global)
+		return;
+	address = ids_by_gid(&attr->grh.dgid, true);
+	if (address)
+		attr->grh.dgid = address->virtual;
+	attr->grh.sgid_index = virtual_gid_index(device, attr->port_num, attr->grh.sgid_index);
+}
+
+int ah_realize(struct ah *ah)
+{
+	struct ibv_ah_attr attr = ah->attr;
+	int error;
+
+	ah->peer = peer_adapter(&attr);
+	if (ah->real)
+		return 0;
+	error = address_to_real(to_context(ah->pub.context), &attr, attr.port_num);
+	if (error)
+		return error;
+	ah->real = REAL(ibv_create_ah)(REAL_PD(ah->pub.pd), &attr);
+	return ah->real ? 0 : errno ?: EINVAL;
+}
+
+EXPORT struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
+{
+	struct ah *ah;
+	int error;
+
+	if (!ours(pd->context))
+		return REAL(ibv_create_ah)(pd, attr);
+	GATE();
+	ah = malloc(sizeof(*ah));
+	if (!ah)
+		return NULL;
+	*ah = (struct ah){ .pub = { .context = pd->context, .pd = pd }, .attr = *attr };
+	error = ah_realize(ah);
+	if (error)
+		return discard(ah, error);
+	ah->pub.handle = ah->real->handle;
+	list_append(&to_context(pd->context)->ahs, &ah->link);
+	return &ah->pub;
+}
+
+static bool datagrams_are_held(struct context *context)
+{
+	FOR_EACH(struct qp, qp, &context->qps)
+		if (qp->pub.qp_type == IBV_QPT_UD && sends_are_held(qp))
+			return true;
+	return false;
+}
+
+EXPORT int ibv_destroy_ah(struct ibv_ah *pub)
+{
+	struct ah *ah = (struct ah *)pub;
+	int error;
+
+	if (!ours(pub->context))
+		return REAL(ibv_destroy_ah)(pub);
+	GATE();
+	while (phase != RUNNING && datagrams_are_held(to_context(pub->context)))
+		gate_wait(); /* one of them may name it */
+	error = REAL(ibv_destroy_ah)(ah->real);
+	if (error)
+		return error;
+	list_remove(&ah->link);
+	free(ah);
+	return 0;
+}
+
+static uint16_t checksum(const struct iphdr *header)
+{
+	uint16_t words[sizeof(*header) / 2];
+	uint32_t sum = 0;
+
+	memcpy(words, header, sizeof(words));
+	for (size_t i = 0; i < sizeof(words) / 2; i++)
+		sum += words[i];
+	sum = (sum & 0xffff) + (sum >> 16);
+	return ~(sum + (sum >> 16));
+}
+
+const struct address *convert_gid(union ibv_gid *gid, bool from_real)
+{
+	const struct address *address = ids_by_gid(gid, from_real);
+
+	if (address)
+		*gid = from_real ? address->virtual : address->real;
+	return address;
+}
+
+const struct address *convert_ipv4(uint32_t *ip, bool from_real)
+{
+	union ibv_gid gid = { .raw = { [10] = 0xff, [11] = 0xff } };
+	const struct address *address;
+
+	memcpy(&gid.raw[12], ip, sizeof(*ip));
+	address = convert_gid(&gid, from_real);
+	memcpy(ip, &gid.raw[12], sizeof(*ip));
+	return address;
+}
+
+/* Rewrites both addresses of a header, and returns the sender's. */
+static const struct address *convert_header(struct ibv_grh *grh, bool from_real)
+{
+	const struct address *sender;
+	struct iphdr ip;
+
+	memcpy(&ip, (char *)grh + IPV4_AT, sizeof(ip));
+	/* In front of an IPv4 header there may be anything, even what looks like IPv6. */
+	if (ip.version != 4 || ip.ihl != 5 || (be32toh(grh->version_tclass_flow) >> 28 == 6 && checksum(&ip))) {
+		convert_gid(&grh->dgid, from_real);
+		return convert_gid(&grh->sgid, from_real);
+	}
+	convert_ipv4(&ip.daddr, from_real);
+	sender = convert_ipv4(&ip.saddr, from_real);
+	ip.check = 0;
+	ip.check = checksum(&ip);
+	memcpy((char *)grh + IPV4_AT, &ip, sizeof(ip));
+	return sender;
+}
+
+static void copy_header(const struct receive_slot *slot, struct ibv_grh *grh, bool back)
+{
+	size_t done = 0;
+
+	for (int i = 0; i < slot->slot.num_sge && done < sizeof(*grh); i++) {
+		const size_t left = sizeof(*grh) - done, length = slot->sges[i].length < left ? slot->sges[i].length : left;
+		char *buffer = (char *)(uintptr_t)slot->sges[i].addr, *part = (char *)grh + done;
+
+		memcpy(back ? buffer : part, back ? part : buffer, length);
+		done += length;
+	}
+}
+
+void datagram_to_virtual(struct ibv_wc *wc, const struct receive_slot *slot)
+{
+	const struct address *sender = ids_by_lid(wc->slid, true);
+
+	if (sender)
+		wc->slid = lid_of(&sender->virtual);
+	if (wc->wc_flags & IBV_WC_GRH) {
+		struct ibv_grh grh = { 0 };
+
+		copy_header(slot, &grh, false);
+		sender = convert_header(&grh, true) ?: sender;
+		copy_header(slot, &grh, true);
+	}
+	if (sender)
+		wc->src_qp = map_translate(&sender->adapter->real_qps, wc->src_qp);
+}
+
+EXPORT int ibv_init_ah_from_wc(struct ibv_context *pub, uint8_t port, struct ibv_wc *wc, struct ibv_grh *grh,
+			       struct ibv_ah_attr *attr)
+{
+	struct ibv_grh real_grh = { 0 };
+	int result;
+
+	if (!ours(pub))
+		return REAL(ibv_init_ah_from_wc)(pub, port, wc, grh, attr);
+	GATE();
+	if (wc->wc_flags & IBV_WC_GRH) {
+		real_grh = *grh;
+		convert_header(&real_grh, false);
+	}
+	result = REAL(ibv_init_ah_from_wc)(to_context(pub)->real, port, wc, grh ? &real_grh : NULL, attr);
+	if (!result) {
+		address_to_virtual(to_context(pub)->device, attr);
+		attr->dlid = wc->slid;
+	}
+	return result;
+}
+
+EXPORT struct ibv_ah *ibv_create_ah_from_wc(struct ibv_pd *pd, struct ibv_wc *wc, struct ibv_grh *grh, uint8_t port)
+{
+	struct ibv_ah_attr attr;
+
+	if (!ours(pd->context))
+		return REAL(ibv_create_ah_from_wc)(pd, wc, grh, port);
+	return ibv_init_ah_from_wc(pd->context, port, wc, grh, &attr) ? NULL : ibv_create_ah(pd, &attr);
+}
+
+EXPORT int ibv_resolve_eth_l2_from_gid(struct ibv_context *pub, struct ibv_ah_attr *attr,
+				       uint8_t mac[ETHERNET_LL_SIZE], uint16_t *vlan)
+{
+	struct ibv_ah_attr real = *attr;
+
+	if (!ours(pub))
+		return REAL(ibv_resolve_eth_l2_from_gid)(pub, attr, mac, vlan);
+	GATE();
+	return -address_to_real(to_context(pub), &real, real.port_num) ?:
+		       REAL(ibv_resolve_eth_l2_from_gid)(to_context(pub)->real, &real, mac, vlan);
+}

@@ -1,0 +1,94 @@
+/* Translates the addresses and devices in rdma_cm's messages. Over RoCE an IP address is a GID. */
+#include "cm.h"
+
+/* Where the GID is in a sockaddr_ib, and where the two are in an InfiniBand path record. */
+#define SOCKADDR_IB_GID 8
+#define PATH_DGID 8
+#define PATH_SGID 24
+
+static void convert_bytes(void *bytes, bool from_real)
+{
+	union ibv_gid gid;
+
+	memcpy(&gid, bytes, sizeof(gid));
+	convert_gid(&gid, from_real);
+	memcpy(bytes, &gid, sizeof(gid));
+}
+
+void cm_convert_address(void *address, bool from_real)
+{
+	sa_family_t family;
+	uint32_t ip;
+
+	memcpy(&family, address, sizeof(family));
+	if (family == AF_INET6) {
+		convert_bytes((char *)address + offsetof(struct sockaddr_in6, sin6_addr), from_real);
+	} else if (family == AF_IB) {
+		convert_bytes((char *)address + SOCKADDR_IB_GID, from_real);
+	} else if (family == AF_INET) {
+		memcpy(&ip, (char *)address + offsetof(struct sockaddr_in, sin_addr), sizeof(ip));
+		convert_ipv4(&ip, from_real);
+		memcpy((char *)address + offsetof(struct sockaddr_in, sin_addr), &ip, sizeof(ip));
+	}
+}
+
+/* `index` is NULL where an older librdmacm has left no room for it. */
+static struct device *present_device(__u64 *guid, uint32_t *index)
+{
+	FOR_EACH(struct device, device, &devices) {
+		if (!device->real || REAL(ibv_get_device_guid)(device->real) != *guid ||
+		    (index && *index != UINT32_MAX && (int)*index != REAL(ibv_get_device_index)(device->real)))
+			continue;
+		*guid = device->guid;
+		if (index && *index != UINT32_MAX)
+			*index = device->index;
+		return device;
+	}
+	return NULL;
+}
+
+struct device *cm_present_route(struct rdma_ucm_query_route_resp *route)
+{
+	cm_convert_address(&route->src_addr, true);
+	cm_convert_address(&route->dst_addr, true);
+	for (int i = 0; i < 2; i++) {
+		convert_bytes(route->ib_route[i].sgid, true);
+		convert_bytes(route->ib_route[i].dgid, true);
+	}
+	return present_device(&route->node_guid, &route->ibdev_index);
+}
+
+void cm_present_query(uint32_t option, void *response, size_t size)
+{
+	struct rdma_ucm_query_addr_resp *addresses = response;
+	struct rdma_ucm_query_path_resp *paths = response;
+
+	if (option == RDMA_USER_CM_QUERY_ADDR || option == RDMA_USER_CM_QUERY_GID) {
+		cm_convert_address(&addresses->src_addr, true);
+		cm_convert_address(&addresses->dst_addr, true);
+		present_device(&addresses->node_guid, size >= sizeof(*addresses) ? &addresses->ibdev_index : NULL);
+	} else if (option == RDMA_USER_CM_QUERY_PATH) {
+		for (size_t i = 0; i < paths->num_paths && (char *)&paths->path_data[i + 1] <= (char *)response + size; i++) {
+			convert_bytes((char *)paths->path_data[i].path_rec + PATH_DGID, true);
+			convert_bytes((char *)paths->path_data[i].path_rec + PATH_SGID, true);
+		}
+	}
+}
+
+void cm_present_path(const struct device *device, struct ib_uverbs_ah_attr *path)
+{
+	struct ibv_ah_attr attr = {
+		.grh.sgid_index = path->grh.sgid_index,
+		.dlid = path->dlid,
+		.is_global = path->is_global,
+		.port_num = path->port_num,
+	};
+
+	if (!device)
+		return;
+	memcpy(&attr.grh.dgid, path->grh.dgid, sizeof(attr.grh.dgid));
+	address_to_virtual(device, &attr);
+	memcpy(path->grh.dgid, &attr.grh.dgid, sizeof(attr.grh.dgid));
+	path->grh.sgid_index = attr.grh.sgid_index;
+	path->dlid = attr.dlid;
+}

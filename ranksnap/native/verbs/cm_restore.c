@@ -1,0 +1,274 @@
+/*
+ * rdma_cm ids over a checkpoint. Their queue pairs are reconnected like any others. The connection
+ * itself is made again too, on a port of its own, because it is what tells one end that the other
+ * has disconnected or died.
+ */
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "cm.h"
+
+#define RESOLVE_MS 10000
+#define MEND_MS 90000
+
+static unsigned port_of(const struct sockaddr_in6 *address)
+{
+	return ntohs(address->sin6_port); /* where sockaddr_in has it too */
+}
+
+void cm_survey(struct control_text *answer)
+{
+	FOR_EACH(struct cm_channel, channel, &cm_channels)
+		if (channel->events.source >= 0)
+			control_printf(answer, "fd %d\n", channel->events.source);
+	FOR_EACH(struct cm_id, id, &cm_ids)
+		if (id->source.sin6_family == AF_IB) {
+			control_printf(answer, "problem uses rdma_cm with an AF_IB address, which cannot be carried. "
+					       "Use IP addresses.\n");
+			break;
+		}
+}
+
+bool cm_is_quiet(struct control_text *why)
+{
+	FOR_EACH(struct cm_channel, channel, &cm_channels)
+		cm_collect(channel);
+	FOR_EACH(struct cm_id, id, &cm_ids)
+		if (id->resolving || id->state == CM_CONNECTING) {
+			control_printf(why, "an rdma_cm connection with port %u is still being set up",
+				       port_of(id->passive ? &id->source : &id->destination));
+			return false;
+		}
+	return true;
+}
+
+static bool is_dead(const struct cm_channel *channel)
+{
+	struct stat file;
+
+	return fstat(channel->events.source, &file) || !S_ISCHR(file.st_mode);
+}
+
+bool cm_is_dead(void)
+{
+	FOR_EACH(struct cm_channel, channel, &cm_channels)
+		if (is_dead(channel))
+			return true;
+	FOR_EACH(struct cm_id, id, &cm_ids)
+		if (id->repair != CM_WHOLE)
+			return true;
+	return false;
+}
+
+static int bind_to(struct cm_id *id, struct sockaddr_in6 address)
+{
+	return CM_CALL(id->channel, BIND_IP, rdma_ucm_bind_ip, 0, .addr = address, .id = id->real);
+}
+
+static int start_listening(struct cm_id *id, int backlog)
+{
+	return CM_CALL(id->channel, LISTEN, rdma_ucm_listen, 0, .id = id->real, .backlog = backlog);
+}
+
+static int remake(struct cm_id *id)
+{
+	struct rdma_ucm_query_route_resp route;
+	int error = cm_create_real(id);
+
+	for (uint32_t name = 0; name < CM_OPTIONS && !error; name++)
+		if (id->options[name].size)
+			error = CM_CALL(id->channel, SET_OPTION, rdma_ucm_set_option, 0, .id = id->real,
+					.optval = (uintptr_t)&id->options[name].value, .level = RDMA_OPTION_ID,
+					.optname = name, .optlen = id->options[name].size);
+	if (!error && id->state == CM_CONNECTED && id->passive) {
+		error = bind_to(id, (struct sockaddr_in6){ .sin6_family = id->source.sin6_family }) ?:
+				start_listening(id, 1) ?: cm_query_real(id, &route);
+		if (!error)
+			id->rendezvous_port = port_of(&route.src_addr);
+	}
+	if (error)
+		cm_destroy_real(id);
+	return error;
+}
+
+static bool went_well(int error, const struct cm_id *id, struct control_text *why)
+{
+	if (error)
+		control_printf(why, "cannot restore its rdma_cm id on port %u: %s", port_of(&id->source), strerror(error));
+	return !error;
+}
+
+bool cm_rebuild(struct control_text *why)
+{
+	FOR_EACH(struct cm_id, id, &cm_ids)
+		if (is_dead(id->channel)) {
+			id->real = NO_ID;
+			id->repair = CM_REMADE;
+		}
+	FOR_EACH(struct cm_channel, channel, &cm_channels) {
+		const int placeholder = channel->events.source;
+		int error;
+
+		if (!is_dead(channel))
+			continue;
+		mailbox_detach(&channel->events);
+		close(placeholder);
+		error = cm_open_real(channel);
+		if (error) {
+			control_printf(why, "cannot open /dev/infiniband/rdma_cm: %s", strerror(error));
+			return false;
+		}
+	}
+	FOR_EACH(struct cm_id, id, &cm_ids)
+		if (id->real == NO_ID && !went_well(remake(id), id, why))
+			return false;
+	return true;
+}
+
+/* The end that will call has no port, and is listed so that the other knows to wait for it. */
+void cm_report(struct control_text *answer)
+{
+	FOR_EACH(struct cm_id, id, &cm_ids)
+		if (id->repair != CM_WHOLE && id->state == CM_CONNECTED && id->device)
+			control_printf(answer, "rendezvous %s %u %u\n", id->device->pub.name, id->qp_number,
+				       id->rendezvous_port);
+}
+
+static const struct map_entry *peer_rendezvous(const struct cm_id *id)
+{
+	const struct address *peer = ids_by_gid(&id->peer_gid, false);
+
+	return peer ? map_find(&peer->adapter->rendezvous, id->peer_qp_number) : NULL;
+}
+
+static int end_connection(struct cm_id *id)
+{
+	id->state = CM_CLOSED;
+	cm_post(id, &(struct rdma_ucm_event_resp){ .event = CM_DISCONNECTED });
+	cm_destroy_real(id); /* it may be listening */
+	return cm_create_real(id);
+}
+
+static int resolve(struct cm_id *id, struct sockaddr_in6 source, struct sockaddr_in6 destination)
+{
+	source.sin6_port = 0; /* the old one may be taken here, and nobody calls it */
+	id->repair = CM_MENDING;
+	return CM_CALL(id->channel, RESOLVE_IP, rdma_ucm_resolve_ip, 0, .src_addr = source, .dst_addr = destination,
+		       .id = id->real, .timeout_ms = RESOLVE_MS);
+}
+
+static int start_mending(struct cm_id *id)
+{
+	struct sockaddr_in6 source = id->source, destination = id->destination;
+	const struct map_entry *rendezvous = peer_rendezvous(id);
+
+	cm_convert_address(&source, false);
+	cm_convert_address(&destination, false);
+	id->repair = CM_WHOLE;
+	switch (id->state) {
+	case CM_BOUND:
+		return bind_to(id, source);
+	case CM_LISTENING:
+		return bind_to(id, source) ?: start_listening(id, id->backlog);
+	case CM_HAS_ADDRESS:
+	case CM_HAS_ROUTE:
+		return resolve(id, source, destination);
+	case CM_CONNECTED:
+		if (!rendezvous)
+			return end_connection(id); /* the other end has gone, or was never in the job */
+		id->repair = CM_MENDING;
+		destination.sin6_port = htons(rendezvous->value);
+		return id->passive ? 0 : resolve(id, source, destination);
+	case CM_DISCONNECTING:
+		return end_connection(id);
+	default:
+		return 0;
+	}
+}
+
+/* The kernel takes two connections with one QP number for a stale one, so they get the real number. */
+static struct rdma_ucm_conn_param terms(const struct cm_id *id)
+{
+	const struct alias *alias = id->device ? device_alias(id->device) : NULL;
+	const struct adapter *adapter = alias ? ids_adapter(alias->adapter) : &unlisted_adapter;
+	struct rdma_ucm_conn_param param = {
+		.qp_num = map_translate(&adapter->qps, id->qp_number),
+		.private_data_len = sizeof(id->qp_number),
+		.valid = 1,
+	};
+
+	memcpy(param.private_data, &id->qp_number, sizeof(id->qp_number));
+	return param;
+}
+
+static int answer_call(struct cm_id *id, const struct rdma_ucm_event_resp *event)
+{
+	struct cm_id stranger = { .channel = id->channel, .real = event->id };
+
+	if (memcmp(event->param.conn.private_data, &id->peer_qp_number, sizeof(id->peer_qp_number))) {
+		cm_destroy_real(&stranger);
+		return 0;
+	}
+	cm_destroy_real(id);
+	id->real = event->id;
+	return CM_CALL(id->channel, ACCEPT, rdma_ucm_accept, 0, .uid = (uintptr_t)id, .conn_param = terms(id),
+		       .id = id->real);
+}
+
+void cm_mend(struct cm_id *id, const struct rdma_ucm_event_resp *event)
+{
+	bool done = false;
+	int error = 0;
+
+	switch (event->event) {
+	case CM_ADDR_RESOLVED:
+		done = id->state == CM_HAS_ADDRESS;
+		if (!done)
+			error = CM_CALL(id->channel, RESOLVE_ROUTE, rdma_ucm_resolve_route, 0, .id = id->real,
+					.timeout_ms = RESOLVE_MS);
+		break;
+	case CM_ROUTE_RESOLVED:
+		done = id->state == CM_HAS_ROUTE;
+		if (!done)
+			error = CM_CALL(id->channel, CONNECT, rdma_ucm_connect, 0, .conn_param = terms(id), .id = id->real);
+		break;
+	case CM_CONNECT_REQUEST:
+		error = answer_call(id, event);
+		break;
+	case CM_CONNECT_RESPONSE:
+		error = CM_CALL(id->channel, ACCEPT, rdma_ucm_accept, 0, .id = id->real);
+		__attribute__((fallthrough));
+	case CM_ESTABLISHED:
+		done = true;
+		break;
+	default:
+		error = EHOSTUNREACH;
+	}
+	if (error || done)
+		id->repair = error ? CM_BROKEN : CM_WHOLE;
+}
+
+static struct cm_id *first_unmended(void)
+{
+	FOR_EACH(struct cm_channel, channel, &cm_channels)
+		cm_collect(channel);
+	FOR_EACH(struct cm_id, id, &cm_ids)
+		if (id->repair != CM_WHOLE)
+			return id;
+	return NULL;
+}
+
+bool cm_reconnect(struct control_text *why)
+{
+	const long long deadline = deadline_in(MEND_MS);
+
+	FOR_EACH(struct cm_id, id, &cm_ids)
+		if (id->repair == CM_REMADE && !went_well(start_mending(id), id, why)) {
+			id->repair = CM_BROKEN;
+			return false;
+		}
+	for (struct cm_id *id; (id = first_unmended());)
+		if (id->repair == CM_BROKEN || !gate_pause(deadline))
+			return went_well(id->repair == CM_BROKEN ? EHOSTUNREACH : ETIMEDOUT, id, why);
+	return true;
+}

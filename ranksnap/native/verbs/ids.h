@@ -1,0 +1,72 @@
+/*
+ * The tables that turn the ids which the application knows ("virtual") into today's real ones.
+ * The keeper writes them into the control folder. They change only while the process is sealed, so
+ * the data path reads them without a lock.
+ */
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include "map.h"
+
+#define GID_TEXT 33
+#define NO_GID (-1)
+
+/* One RDMA device of the job, on any node. */
+struct adapter {
+	struct adapter *next;
+	uint64_t id;
+	struct map qps, real_qps, keys, rendezvous;
+};
+
+/* One GID or LID of an adapter. A LID is kept in a GID that is otherwise zero. */
+struct address {
+	union ibv_gid virtual, real;
+	const struct adapter *adapter;
+};
+
+struct local_gid {
+	uint8_t port, index;
+	int real_index; /* NO_GID if this node has none of the kind */
+	union ibv_gid gid;
+};
+
+/* One of this node's devices as the job first saw it, and the device that stands in for it. */
+struct alias {
+	struct alias *next;
+	uint64_t adapter, guid;
+	char name[IBV_SYSFS_NAME_MAX], real_name[IBV_SYSFS_NAME_MAX];
+	uint16_t lids[256];
+	struct local_gid *gids;
+	size_t gid_count;
+};
+
+/* Each replaces its table with the one in `text`, or returns false and changes nothing. */
+bool ids_parse(char *text);
+bool aliases_parse(char *text);
+
+/* The same, from the control folder. A file that is absent is an empty table. */
+bool ids_load(void);
+bool aliases_load(void);
+
+/* Whether any id may differ from its real value. */
+bool ids_in_force(void);
+
+/* For one that is not listed, an adapter on which every id is its own real value. Never NULL. */
+const struct adapter *ids_adapter(uint64_t id);
+extern const struct adapter unlisted_adapter;
+
+/* NULL for an address outside the job. */
+const struct address *ids_by_gid(const union ibv_gid *gid, bool real);
+const struct address *ids_by_lid(uint16_t lid, bool real);
+
+static inline uint16_t lid_of(const union ibv_gid *gid)
+{
+	return be64toh(gid->global.interface_id);
+}
+
+/* NULL until the job's ids have changed for the first time. */
+const struct alias *aliases(void);
+const struct local_gid *alias_gid(const struct alias *alias, uint8_t port, int index);
+
+void gid_format(const union ibv_gid *gid, char text[GID_TEXT]);

@@ -1,0 +1,200 @@
+/* What a device says of itself: the job's own addresses, and only features that can be carried. */
+#include "objects.h"
+
+#define ABSENT_CAPABILITIES                                                                        \
+	(IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B |   \
+	 IBV_DEVICE_XRC | IBV_DEVICE_MANAGED_FLOW_STEERING | IBV_DEVICE_AUTO_PATH_MIG |            \
+	 IBV_DEVICE_SRQ_RESIZE)
+
+int real_gid_index(const struct context *context, uint8_t port, int index)
+{
+	const struct alias *alias = device_alias(context->device);
+	const struct local_gid *gid = alias ? alias_gid(alias, port, index) : NULL;
+
+	return !alias ? index : gid ? gid->real_index : NO_GID;
+}
+
+int virtual_gid_index(const struct device *device, uint8_t port, int real_index)
+{
+	const struct alias *alias = device_alias(device);
+
+	for (size_t i = 0; alias && i < alias->gid_count; i++)
+		if (alias->gids[i].port == port && alias->gids[i].real_index == real_index)
+			return alias->gids[i].index;
+	return alias ? NO_GID : real_index;
+}
+
+static void present_device(const struct context *context, struct ibv_device_attr *attr)
+{
+	attr->node_guid = context->device->guid;
+	attr->device_cap_flags &= ~ABSENT_CAPABILITIES;
+	attr->max_mw = 0;
+	if (attr->max_sge > MAX_SGE)
+		attr->max_sge = MAX_SGE;
+}
+
+EXPORT int ibv_query_device(struct ibv_context *pub, struct ibv_device_attr *attr)
+{
+	int error;
+
+	if (!ours(pub))
+		return REAL(ibv_query_device)(pub, attr);
+	GATE();
+	error = REAL(ibv_query_device)(to_context(pub)->real, attr);
+	if (!error)
+		present_device(to_context(pub), attr);
+	return error;
+}
+
+/* Fields newer than our header read as zero, which means absent. */
+static void copy_out(void *to, size_t size, const void *from, size_t known)
+{
+	memset(to, 0, size);
+	memcpy(to, from, size < known ? size : known);
+}
+
+static int query_device_ex(struct ibv_context *pub, const struct ibv_query_device_ex_input *input,
+			   struct ibv_device_attr_ex *result, size_t size)
+{
+	struct ibv_device_attr_ex real, attr = { 0 };
+	int error;
+
+	GATE();
+	error = ibv_query_device_ex(to_context(pub)->real, input, &real);
+	if (error)
+		return error;
+	attr.orig_attr = real.orig_attr;
+	attr.odp_caps = real.odp_caps;
+	attr.device_cap_flags_ex = real.device_cap_flags_ex & ~(uint64_t)ABSENT_CAPABILITIES;
+	attr.cq_mod_caps = real.cq_mod_caps;
+	attr.pci_atomic_caps = real.pci_atomic_caps;
+	attr.phys_port_cnt_ex = real.phys_port_cnt_ex;
+	present_device(to_context(pub), &attr.orig_attr);
+	copy_out(result, size, &attr, sizeof(attr));
+	return 0;
+}
+
+static int query_port(struct ibv_context *pub, uint8_t port, struct ibv_port_attr *result, size_t size)
+{
+	struct ibv_port_attr attr = { 0 };
+	const struct alias *alias;
+	int error;
+
+	GATE();
+	error = ___ibv_query_port(to_context(pub)->real, port, &attr);
+	if (error)
+		return error;
+	alias = device_alias(to_context(pub)->device);
+	if (alias && alias->lids[port])
+		attr.lid = alias->lids[port];
+	copy_out(result, size, &attr, sizeof(attr));
+	return 0;
+}
+
+/* The exported form fills only the fields that the structure had at first. */
+EXPORT int ibv_query_port(struct ibv_context *pub, uint8_t port, struct _compat_ibv_port_attr *attr)
+{
+	if (!ours(pub))
+		return REAL(ibv_query_port)(pub, port, attr);
+	return query_port(pub, port, (struct ibv_port_attr *)attr, offsetof(struct ibv_port_attr, port_cap_flags2));
+}
+
+void queries_install(struct verbs_context *pub)
+{
+	pub->query_device_ex = query_device_ex;
+	pub->query_port = query_port;
+	pub->context.ops._compat_query_device = ibv_query_device;
+	pub->context.ops._compat_query_port = ibv_query_port;
+}
+
+/* The GID that the job knows at an index; zero where it knows none, or this node has none for it. */
+static void present_gid(const struct context *context, uint8_t port, int index, union ibv_gid *gid)
+{
+	const struct alias *alias = device_alias(context->device);
+	const struct local_gid *known = alias ? alias_gid(alias, port, index) : NULL;
+
+	if (alias)
+		*gid = known && known->real_index != NO_GID ? known->gid : (union ibv_gid){ 0 };
+}
+
+EXPORT int ibv_query_gid(struct ibv_context *pub, uint8_t port, int index, union ibv_gid *gid)
+{
+	int result;
+
+	if (!ours(pub))
+		return REAL(ibv_query_gid)(pub, port, index, gid);
+	GATE();
+	result = REAL(ibv_query_gid)(to_context(pub)->real, port, index, gid);
+	if (!result)
+		present_gid(to_context(pub), port, index, gid);
+	return result;
+}
+
+EXPORT int ibv_query_gid_type(struct ibv_context *pub, uint8_t port, unsigned int index, int *type)
+{
+	int real_index;
+
+	if (!ours(pub))
+		return REAL(ibv_query_gid_type)(pub, port, index, type);
+	GATE();
+	real_index = real_gid_index(to_context(pub), port, index);
+	return REAL(ibv_query_gid_type)(to_context(pub)->real, port,
+					real_index == NO_GID ? index : (unsigned)real_index, type);
+}
+
+EXPORT int _ibv_query_gid_ex(struct ibv_context *pub, uint32_t port, uint32_t index, struct ibv_gid_entry *entry,
+			     uint32_t flags, size_t size)
+{
+	int real_index, error;
+
+	if (!ours(pub))
+		return REAL(_ibv_query_gid_ex)(pub, port, index, entry, flags, size);
+	GATE();
+	real_index = real_gid_index(to_context(pub), port, index);
+	if (real_index == NO_GID)
+		return REAL(_ibv_query_gid_ex)(to_context(pub)->real, port, index, entry, flags, size) ?: ENODATA;
+	error = REAL(_ibv_query_gid_ex)(to_context(pub)->real, port, real_index, entry, flags, size);
+	if (!error) {
+		entry->gid_index = index;
+		present_gid(to_context(pub), port, index, &entry->gid);
+	}
+	return error;
+}
+
+EXPORT ssize_t _ibv_query_gid_table(struct ibv_context *pub, struct ibv_gid_entry *entries, size_t room,
+				    uint32_t flags, size_t size)
+{
+	ssize_t count, kept = 0;
+
+	if (!ours(pub))
+		return REAL(_ibv_query_gid_table)(pub, entries, room, flags, size);
+	GATE();
+	count = REAL(_ibv_query_gid_table)(to_context(pub)->real, entries, room, flags, size);
+	for (ssize_t i = 0; i < count; i++) {
+		struct ibv_gid_entry *entry = (void *)((char *)entries + i * size);
+		int index = virtual_gid_index(to_context(pub)->device, entry->port_num, entry->gid_index);
+
+		if (index == NO_GID)
+			continue;
+		entry->gid_index = index;
+		present_gid(to_context(pub), entry->port_num, index, &entry->gid);
+		memmove((char *)entries + kept++ * size, entry, size);
+	}
+	return count < 0 ? count : kept;
+}
+
+EXPORT int ibv_query_pkey(struct ibv_context *pub, uint8_t port, int index, __be16 *pkey)
+{
+	if (!ours(pub))
+		return REAL(ibv_query_pkey)(pub, port, index, pkey);
+	GATE();
+	return REAL(ibv_query_pkey)(to_context(pub)->real, port, index, pkey);
+}
+
+EXPORT int ibv_get_pkey_index(struct ibv_context *pub, uint8_t port, __be16 pkey)
+{
+	if (!ours(pub))
+		return REAL(ibv_get_pkey_index)(pub, port, pkey);
+	GATE();
+	return REAL(ibv_get_pkey_index)(to_context(pub)->real, port, pkey);
+}

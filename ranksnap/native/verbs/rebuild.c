@@ -1,0 +1,168 @@
+/* Makes the real objects again after a restore. Each step does only what is missing, so it can be repeated. */
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "objects.h"
+
+/* Whether CRIU has put a placeholder where the device was. */
+static bool is_dead(const struct context *context)
+{
+	struct stat file;
+
+	return context->real && (fstat(context->real->cmd_fd, &file) || !S_ISCHR(file.st_mode));
+}
+
+bool rebuild_is_needed(void)
+{
+	FOR_EACH(struct context, context, &contexts) {
+		if (!context->real || is_dead(context))
+			return true;
+		FOR_EACH(struct qp, qp, &context->qps)
+			if (!qp->real || qp->unconnected)
+				return true;
+	}
+	return cm_is_dead();
+}
+
+/* A provider frees an object only once the kernel has, so what it allocated for these stays behind. */
+static void forget(struct context *context)
+{
+	FOR_EACH(struct ah, ah, &context->ahs)
+		ah->real = NULL;
+	FOR_EACH(struct qp, qp, &context->qps)
+		qp->real = qp->receives.real_qp = NULL;
+	FOR_EACH(struct srq, srq, &context->srqs)
+		srq->receives.real_srq = NULL;
+	FOR_EACH(struct cq, cq, &context->cqs) {
+		cq->real = NULL;
+		map_clear(&cq->shared);
+	}
+	FOR_EACH(struct channel, channel, &context->channels) {
+		mailbox_detach(&channel->events);
+		if (channel->real) {
+			channel->real->refcnt = 0;
+			REAL(ibv_destroy_comp_channel)(channel->real);
+		}
+		channel->real = NULL;
+	}
+	FOR_EACH(struct mr, mr, &context->mrs) {
+		mr->missing |= mr->real != NULL;
+		mr->real = NULL;
+	}
+	FOR_EACH(struct pd, pd, &context->pds)
+		pd->real = NULL;
+	mailbox_detach(&context->async);
+	REAL(ibv_close_device)(context->real);
+	context->real = NULL;
+}
+
+static bool went_well(int error, const char *action, const struct context *context, struct control_text *why)
+{
+	if (error)
+		control_printf(why, "cannot %s on %s: %s", action, context->device->pub.name, strerror(error));
+	return !error;
+}
+
+#define FOR_ALL(type, item, list, call, action)            \
+	FOR_EACH(type, item, &context->list)               \
+		if (!went_well(call, action, context, why)) \
+			return false
+
+static bool register_memory_of(struct context *context, struct control_text *why)
+{
+	unsigned gpu_lost = 0, gpu_found = 0;
+
+	FOR_EACH(struct mr, mr, &context->mrs) {
+		const int error = mr->missing ? mr_realize(mr) : 0;
+
+		/* Registration caches keep regions whose memory has been freed. Those stay, without a real one. */
+		if (error != EFAULT && !went_well(error, "register memory (see ulimit -l)", context, why))
+			return false;
+		gpu_lost += mr->on_gpu && error;
+		gpu_found += mr->on_gpu && mr->real;
+	}
+	if (gpu_lost && !gpu_found)
+		return went_well(EFAULT, "register GPU memory (is nvidia_peermem loaded?)", context, why);
+	FOR_EACH(struct mr, mr, &context->mrs)
+		mr->missing = false;
+	return true;
+}
+
+bool register_missing_memory(struct control_text *why)
+{
+	FOR_EACH(struct context, context, &contexts)
+		if (!register_memory_of(context, why))
+			return false;
+	return true;
+}
+
+static bool rebuild_context(struct context *context, struct control_text *why)
+{
+	if (!went_well(context_realize(context), "find a device here to stand in for the one that it used", context, why))
+		return false;
+	FOR_ALL(struct pd, pd, pds, pd_realize(pd), "allocate a protection domain");
+	FOR_ALL(struct channel, channel, channels, channel_realize(channel), "create a completion channel");
+	FOR_ALL(struct cq, cq, cqs, cq->real ? 0 : cq_realize(cq) ?: cq_rearm(cq), "create a completion queue");
+	FOR_ALL(struct srq, srq, srqs, srq_realize(srq), "create a shared receive queue");
+	FOR_ALL(struct qp, qp, qps, qp_realize(qp), "create a queue pair");
+	return register_memory_of(context, why);
+}
+
+bool rebuild(struct control_text *why)
+{
+	FOR_EACH(struct context, context, &contexts)
+		if (is_dead(context))
+			forget(context);
+	placeholders_remove();
+	if (!aliases_load()) {
+		control_printf(why, "cannot read verbs.devices in %s", control_folder());
+		return false;
+	}
+	if (!list_empty(&devices))
+		devices_refresh(); /* if it fails, a context finds no device and says so */
+	FOR_EACH(struct context, context, &contexts)
+		if (!rebuild_context(context, why))
+			return false;
+	return cm_rebuild(why);
+}
+
+static int srq_reconnect(struct srq *srq)
+{
+	const bool armed = srq->receives.missing && srq->attr.srq_limit;
+
+	return receives_repost(&srq->receives) ?:
+		       armed ? REAL(ibv_modify_srq)(srq->receives.real_srq, &srq->attr, IBV_SRQ_LIMIT) : 0;
+}
+
+static bool reconnect_context(struct context *context, struct control_text *why)
+{
+	FOR_ALL(struct ah, ah, ahs, ah_realize(ah), "create an address handle");
+	FOR_ALL(struct srq, srq, srqs, srq_reconnect(srq), "post receives again");
+	FOR_ALL(struct qp, qp, qps, qp->unconnected ? qp_reconnect(qp) : 0, "connect a queue pair");
+	return true;
+}
+
+bool reconnect(struct control_text *why)
+{
+	FOR_EACH(struct context, context, &contexts)
+		if (!context->real || is_dead(context)) {
+			control_printf(why, "its RDMA objects have not been rebuilt");
+			return false;
+		}
+	if (!aliases_load() || !ids_load()) {
+		control_printf(why, "cannot read the id tables in %s", control_folder());
+		return false;
+	}
+	/* The old tables are freed, so every pointer into them is set before anything can fail. */
+	FOR_EACH(struct context, context, &contexts) {
+		context_find_adapter(context);
+		FOR_EACH(struct qp, qp, &context->qps)
+			qp->peer = qp_has_peer(qp) ? peer_adapter(&qp->attr.ah_attr) : &unlisted_adapter;
+		FOR_EACH(struct ah, ah, &context->ahs)
+			ah->peer = peer_adapter(&ah->attr);
+	}
+	FOR_EACH(struct context, context, &contexts)
+		if (!reconnect_context(context, why))
+			return false;
+	return cm_reconnect(why);
+}

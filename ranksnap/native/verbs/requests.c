@@ -1,0 +1,414 @@
+/* The keeper's requests. docs/rdma.md lists them, with the lines that they take and give. */
+#include "objects.h"
+
+#define MAX_WAIT_MS 86400000
+
+/* Regions are registered under keys that no table has yet. */
+static bool keys_unpublished;
+/* Another node's keys may have changed, so sends stay queued until `connect` says how. */
+static bool awaiting_keys;
+static bool released_without_keys;
+
+void requests_reset(void)
+{
+	keys_unpublished = awaiting_keys = released_without_keys = false;
+}
+
+static const char *name_of(const struct context *context)
+{
+	return context->device->pub.name;
+}
+
+static void report_gpu_memory(struct control_text *answer)
+{
+	unsigned count = 0;
+
+	FOR_EACH(struct context, context, &contexts)
+		FOR_EACH(struct mr, mr, &context->mrs)
+			count += mr->on_gpu;
+	if (count)
+		control_printf(answer, "gpu %u\n", count);
+}
+
+/* A posted receive holds its real key, and verbs has no way to take one back. */
+static bool receives_into(struct receives *queue, const struct map *keys)
+{
+	bool found = false;
+
+	if (!keys->count)
+		return false;
+	spin_lock(&queue->lock);
+	for (uint32_t i = 0; i < queue->capacity; i++) {
+		const struct receive_slot *slot = receive_slot(queue, i);
+
+		for (int j = 0; slot->slot.state != SLOT_FREE && j < slot->slot.num_sge; j++)
+			found |= map_find(keys, slot->sges[j].lkey) != NULL;
+	}
+	spin_unlock(&queue->lock);
+	return found;
+}
+
+static void survey_qp(struct context *context, struct qp *qp, const struct map *gpu_keys, const struct map *offset_keys,
+		      struct control_text *answer)
+{
+	struct receives *receives = qp->pub.srq ? &((struct srq *)qp->pub.srq)->receives : &qp->receives;
+	const struct ibv_ah_attr *path = &qp->attr.ah_attr;
+	const char *problem = NULL;
+
+	if (qp_has_peer(qp)) {
+		const int index = path->is_global ? real_gid_index(context, qp->attr.port_num, path->grh.sgid_index) : 0;
+
+		control_printf(answer, "uses %s %u %u\n", name_of(context), qp->attr.port_num, index & 255);
+	}
+	if (!list_empty(&qp->groups))
+		problem = "is in a multicast group. Turn multicast off, or leave the group in an on_checkpoint hook";
+	else if (qp->attr_mask & (IBV_QP_ALT_PATH | IBV_QP_RATE_LIMIT))
+		problem = "has an alternate path or a rate limit. Run the job without it";
+	else if (qp->attr.qp_state == IBV_QPS_SQD)
+		problem = "is in state SQD. Try again when it has left that state";
+	else if (receives_into(receives, gpu_keys))
+		problem = "has receives posted into GPU memory. Use RDMA writes for GPU memory, or turn GPUDirect off";
+	else if (qp->pub.qp_type == IBV_QPT_UD && receives_into(receives, offset_keys))
+		problem = "receives datagrams into a region with an address of its own. Register it with ibv_reg_mr";
+	if (problem)
+		control_printf(answer, "problem has a queue pair (%#x on %s) that cannot be carried: it %s.\n",
+			       qp->pub.qp_num, name_of(context), problem);
+}
+
+static enum control_status survey(char *body, struct control_text *answer)
+{
+	(void)body;
+	FOR_EACH(struct context, context, &contexts) {
+		struct map gpu_keys = { 0 }, offset_keys = { 0 };
+
+		if (context->real)
+			control_printf(answer, "fd %d\n", context->real->cmd_fd);
+		FOR_EACH(struct mr, mr, &context->mrs)
+			if (mr->on_gpu || mr->iova != (uintptr_t)mr->pub.addr || mr->access & IBV_ACCESS_ZERO_BASED)
+				answer->overflowed |= !map_put(mr->on_gpu ? &gpu_keys : &offset_keys, mr->pub.lkey, 0);
+		FOR_EACH(struct qp, qp, &context->qps)
+			survey_qp(context, qp, &gpu_keys, &offset_keys, answer);
+		FOR_EACH(struct ah, ah, &context->ahs)
+			control_printf(answer, "uses %s %u %u\n", name_of(context), ah->attr.port_num,
+				       real_gid_index(context, ah->attr.port_num, ah->attr.grh.sgid_index) & 255);
+		map_clear(&gpu_keys);
+		map_clear(&offset_keys);
+	}
+	report_gpu_memory(answer);
+	cm_survey(answer);
+	return CONTROL_OK;
+}
+
+static bool take_deadline(char **body, long long *deadline, struct control_text *answer)
+{
+	char *line = control_line(body);
+	const char *word = control_word(&line);
+	uint64_t milliseconds;
+
+	if (!word || strcmp(word, "within") || !control_number(&line, &milliseconds)) {
+		control_printf(answer, "the request has no deadline");
+		return false;
+	}
+	*deadline = deadline_in(milliseconds < MAX_WAIT_MS ? milliseconds : MAX_WAIT_MS);
+	return true;
+}
+
+static void sweep_all(void)
+{
+	FOR_EACH(struct context, context, &contexts) {
+		FOR_EACH(struct cq, cq, &context->cqs)
+			cq_sweep(cq);
+		async_collect(context);
+	}
+}
+
+static bool is_reliable_and_well(const struct qp *qp)
+{
+	return qp->pub.qp_type == IBV_QPT_RC && qp_has_peer(qp) && !qp->failed && qp->attr.qp_state != IBV_QPS_ERR;
+}
+
+static uint64_t connection_key(const struct device *device, uint64_t number, uint64_t peer)
+{
+	return (uint64_t)(device->ordinal & 0x7fff) << 48 | (number & 0xffffff) << 24 | (peer & 0xffffff);
+}
+
+static uint32_t still_to_come(struct context *context, struct qp *qp, const struct map *expected)
+{
+	const struct map_entry *sent =
+		map_find(expected, connection_key(context->device, qp->pub.qp_num, qp->attr.dest_qp_num));
+	struct cq *cq = (struct cq *)qp->pub.recv_cq;
+	int32_t missing;
+
+	if (!sent || !is_reliable_and_well(qp))
+		return 0;
+	spin_lock(&cq->lock);
+	missing = (uint32_t)sent->value - qp->received;
+	spin_unlock(&cq->lock);
+	return missing > 0 ? missing : 0;
+}
+
+/* `expected` is NULL in a drain. */
+static bool is_quiet(const struct map *expected, struct control_text *why)
+{
+	why->length = 0;
+	sweep_all();
+	FOR_EACH(struct context, context, &contexts)
+		FOR_EACH(struct qp, qp, &context->qps) {
+			const uint32_t sends = qp->attr.qp_state >= IBV_QPS_RTS ? sends_in_flight(qp) : 0;
+			const uint32_t receives = expected ? still_to_come(context, qp, expected) : 0;
+
+			if (!sends && !receives)
+				continue;
+			control_printf(why, "queue pair %#x on %s ", qp->pub.qp_num, name_of(context));
+			if (sends)
+				control_printf(why, "still has %u sends in flight; is its peer posting receives?", sends);
+			else
+				control_printf(why, "has yet to see %u messages that its peer sent", receives);
+			return false;
+		}
+	return cm_is_quiet(why);
+}
+
+static bool come_to_rest(long long deadline, const struct map *expected, struct control_text *why)
+{
+	if (phase == SEALED)
+		return true;
+	released_without_keys = false;
+	gate_set_phase(DRAINING);
+	while (!is_quiet(expected, why))
+		if (!gate_pause(deadline))
+			return false;
+	return true;
+}
+
+static enum control_status drain(char *body, struct control_text *answer)
+{
+	long long deadline;
+
+	if (!take_deadline(&body, &deadline, answer))
+		return CONTROL_FAILED;
+	if (!come_to_rest(deadline, NULL, answer))
+		return CONTROL_BUSY;
+	FOR_EACH(struct context, context, &contexts)
+		FOR_EACH(struct qp, qp, &context->qps) {
+			const uint32_t count = is_reliable_and_well(qp) ? sends_that_took_receives(qp) : 0;
+			char gid[GID_TEXT];
+
+			if (!count)
+				continue;
+			gid_format(&qp->attr.ah_attr.grh.dgid, gid);
+			if (qp->attr.ah_attr.is_global)
+				control_printf(answer, "sent %s", gid);
+			else
+				control_printf(answer, "sent %u", qp->attr.ah_attr.dlid);
+			control_printf(answer, " %u %u %u\n", qp->attr.dest_qp_num, qp->pub.qp_num, count);
+		}
+	report_gpu_memory(answer);
+	return CONTROL_OK;
+}
+
+static bool add_expectation(char *line, struct map *expected)
+{
+	const char *name = control_word(&line);
+	uint64_t number, peer, count;
+
+	if (!name || !control_number(&line, &number) || !control_number(&line, &peer) || !control_number(&line, &count))
+		return false;
+	FOR_EACH(struct device, device, &devices)
+		if (!strcmp(device->pub.name, name))
+			return map_put(expected, connection_key(device, number, peer), count);
+	return true;
+}
+
+static void cut_off(void)
+{
+	gate_set_phase(SEALED);
+	sweep_all();
+	FOR_EACH(struct context, context, &contexts) {
+		FOR_EACH(struct channel, channel, &context->channels)
+			channel_collect(channel);
+		FOR_EACH(struct qp, qp, &context->qps)
+			qp_note_real_state(qp);
+	}
+	placeholders_note();
+}
+
+static enum control_status seal(char *body, struct control_text *answer)
+{
+	enum control_status status = CONTROL_OK;
+	struct map expected = { 0 };
+	bool await_keys = false;
+	long long deadline;
+
+	if (!take_deadline(&body, &deadline, answer))
+		return CONTROL_FAILED;
+	for (char *line; status == CONTROL_OK && (line = control_line(&body));) {
+		const char *kind = control_word(&line) ?: "";
+
+		await_keys |= !strcmp(kind, "await-keys");
+		if (!strcmp(kind, "expect") && !add_expectation(line, &expected)) {
+			control_printf(answer, "cannot take in an 'expect' line");
+			status = CONTROL_FAILED;
+		}
+	}
+	if (status == CONTROL_OK) {
+		/* Even if this node does not come to rest, another may go on to change its keys. */
+		awaiting_keys |= await_keys;
+		if (!come_to_rest(deadline, &expected, answer))
+			status = CONTROL_BUSY;
+		else if (phase != SEALED)
+			cut_off();
+	}
+	map_clear(&expected);
+	return status;
+}
+
+static bool is_sealed(struct control_text *why)
+{
+	if (phase != SEALED)
+		control_printf(why, "its RDMA state is not sealed");
+	return phase == SEALED;
+}
+
+static enum control_status deregister(char *body, struct control_text *answer)
+{
+	(void)body;
+	if (!is_sealed(answer))
+		return CONTROL_FAILED;
+	FOR_EACH(struct context, context, &contexts)
+		FOR_EACH(struct mr, mr, &context->mrs) {
+			int error;
+
+			if (!mr->on_gpu || !mr->real)
+				continue;
+			error = REAL(ibv_dereg_mr)(mr->real);
+			if (error) {
+				control_printf(answer, "cannot deregister GPU memory: %s", strerror(error));
+				return CONTROL_FAILED;
+			}
+			mr->real = NULL;
+			mr->missing = keys_unpublished = true;
+		}
+	return CONTROL_OK;
+}
+
+static void report_id(struct control_text *answer, const char *kind, const struct context *context, uint32_t virtual,
+		      uint32_t real)
+{
+	if (virtual != real)
+		control_printf(answer, "%s %s %u %u\n", kind, name_of(context), virtual, real);
+}
+
+/* A region without a real one is listed too, so that its key is given to no other. */
+static enum control_status report_ids(struct control_text *answer)
+{
+	FOR_EACH(struct context, context, &contexts) {
+		FOR_EACH(struct qp, qp, &context->qps)
+			if (qp->real)
+				report_id(answer, "qp", context, qp->pub.qp_num, qp->real->qp_num);
+		FOR_EACH(struct mr, mr, &context->mrs) {
+			report_id(answer, "key", context, mr->pub.lkey, mr->real ? mr->real->lkey : 0);
+			if (mr->pub.rkey && mr->pub.rkey != mr->pub.lkey)
+				report_id(answer, "key", context, mr->pub.rkey, mr->real ? mr->real->rkey : 0);
+		}
+	}
+	cm_report(answer);
+	return CONTROL_OK;
+}
+
+static bool is_whole(struct control_text *why)
+{
+	const bool needed = rebuild_is_needed();
+
+	if (needed)
+		control_printf(why, "its RDMA objects have not been rebuilt and connected");
+	return !needed;
+}
+
+static enum control_status register_again(char *body, struct control_text *answer)
+{
+	(void)body;
+	return is_whole(answer) && register_missing_memory(answer) ? report_ids(answer) : CONTROL_FAILED;
+}
+
+static enum control_status pending(char *body, struct control_text *answer)
+{
+	(void)body;
+	if (keys_unpublished)
+		control_printf(answer, "unpublished\n");
+	return CONTROL_OK;
+}
+
+static enum control_status rebuild_all(char *body, struct control_text *answer)
+{
+	(void)body;
+	return is_sealed(answer) && rebuild(answer) ? report_ids(answer) : CONTROL_FAILED;
+}
+
+static bool memory_is_missing(void)
+{
+	FOR_EACH(struct context, context, &contexts)
+		FOR_EACH(struct mr, mr, &context->mrs)
+			if (mr->missing)
+				return true;
+	return false;
+}
+
+/* Tables change only while the process is sealed. */
+static bool load_tables(struct control_text *why)
+{
+	const enum phase before = phase;
+	bool loaded;
+
+	gate_set_phase(SEALED);
+	loaded = reconnect(why);
+	keys_unpublished &= !loaded || memory_is_missing();
+	gate_set_phase(before);
+	return loaded;
+}
+
+static enum control_status connect_all(char *body, struct control_text *answer)
+{
+	(void)body;
+	if (!load_tables(answer))
+		return CONTROL_FAILED;
+	if (released_without_keys)
+		gate_set_phase(RUNNING);
+	awaiting_keys = released_without_keys = false;
+	return CONTROL_OK;
+}
+
+static enum control_status release(char *body, struct control_text *answer)
+{
+	if (phase == RUNNING)
+		return CONTROL_OK;
+	if (!is_whole(answer) || (!strncmp(body, "reload", 6) && !load_tables(answer)))
+		return CONTROL_FAILED;
+	if (keys_unpublished) {
+		control_printf(answer, "its GPU memory has not been registered again");
+		return CONTROL_FAILED;
+	}
+	released_without_keys = awaiting_keys;
+	gate_set_phase(awaiting_keys ? DRAINING : RUNNING);
+	return CONTROL_OK;
+}
+
+enum control_status handle_request(const char *verb, char *body, struct control_text *answer)
+{
+	static const struct {
+		const char *verb;
+		enum control_status (*handle)(char *body, struct control_text *answer);
+	} requests[] = {
+		{ "survey", survey },	      { "drain", drain },     { "seal", seal },
+		{ "deregister", deregister }, { "pending", pending }, { "register", register_again },
+		{ "rebuild", rebuild_all },   { "connect", connect_all }, { "release", release },
+	};
+	enum control_status status = CONTROL_UNKNOWN;
+
+	gate_lock();
+	for (size_t i = 0; i < sizeof(requests) / sizeof(*requests); i++)
+		if (!strcmp(verb, requests[i].verb))
+			status = requests[i].handle(body, answer);
+	gate_leave();
+	return status;
+}
