@@ -39,6 +39,9 @@ class TcpSocket(Record):
     local: Endpoint
     peer: Endpoint | None = None
     """None for a listener."""
+    connecting: bool = False
+    peer_closed: bool = False
+    """All that the peer will send has arrived, so it can be read to its end without the peer."""
 
 
 class OpenFile(Record):

@@ -1,0 +1,1 @@
+"""One thin function for each step: heartbeat, call into ranksnap, map errors."""

@@ -1,0 +1,75 @@
+"""The connection to Temporal, and the names of the task queues."""
+
+import asyncio
+import dataclasses
+import hashlib
+import logging
+from collections.abc import Callable, Sequence
+
+from temporalio.api.common.v1 import Payload
+from temporalio.client import Client
+from temporalio.contrib.opentelemetry import TracingInterceptor
+from temporalio.contrib.pydantic import pydantic_data_converter
+from temporalio.converter import PayloadCodec
+from temporalio.worker import Worker
+
+from ranksnap.model.errors import StepError
+from ranksnap.settings import Settings
+from ranksnap.storage import Store
+
+log = logging.getLogger(__name__)
+
+SERVER_QUEUE = "ranksnap"
+LARGEST_INLINE_PAYLOAD = 128 << 10
+_REFERENCE = b"ranksnap/reference-1"
+
+
+def node_queue(node: str) -> str:
+    return f"ranksnap-node-{node}"
+
+
+class ByReference(PayloadCodec):
+    """Keeps large values in the store. They are named by content, so one sent to every node is kept once."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    async def encode(self, payloads: Sequence[Payload]) -> list[Payload]:
+        return [await self._put(p) if p.ByteSize() > LARGEST_INLINE_PAYLOAD else p for p in payloads]
+
+    async def decode(self, payloads: Sequence[Payload]) -> list[Payload]:
+        return [await self._get(p) if p.metadata.get("encoding") == _REFERENCE else p for p in payloads]
+
+    async def _put(self, payload: Payload) -> Payload:
+        data = payload.SerializeToString(deterministic=True)
+        digest = hashlib.sha256(data).hexdigest()
+        await self._store.put_blob(f"payloads/{digest}", data)
+        return Payload(metadata={"encoding": _REFERENCE}, data=digest.encode())
+
+    async def _get(self, reference: Payload) -> Payload:
+        digest = reference.data.decode()
+        data = await self._store.get_blob(f"payloads/{digest}")
+        if hashlib.sha256(data).hexdigest() != digest:
+            raise StepError(f"the stored value {digest} has been altered")
+        return Payload.FromString(data)
+
+
+async def connect(settings: Settings, store: Store, *, lazy: bool = True) -> Client:
+    """A lazy client returns at once, and connects when it is first used."""
+    return await Client.connect(
+        settings.temporal,
+        namespace=settings.temporal_namespace,
+        data_converter=dataclasses.replace(pydantic_data_converter, payload_codec=ByReference(store)),
+        interceptors=[TracingInterceptor()],
+        lazy=lazy,
+    )
+
+
+async def keep_working(settings: Settings, store: Store, make_worker: Callable[[Client], Worker]) -> None:
+    """Runs a worker until cancelled, however often Temporal is away."""
+    while True:
+        try:
+            await make_worker(await connect(settings, store, lazy=False)).run()
+        except Exception as error:
+            log.warning("waiting for Temporal at %s: %s", settings.temporal, error)
+        await asyncio.sleep(1)

@@ -1,0 +1,55 @@
+"""What every activity has in common."""
+
+import asyncio
+import functools
+from collections.abc import Callable, Coroutine
+from contextvars import ContextVar
+from typing import Any, ParamSpec, TypeVar
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError
+
+from ranksnap.model.errors import RanksnapError, Unavailable
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+HEARTBEAT_SECONDS = 1.0
+_progress: ContextVar[dict[str, int]] = ContextVar("progress")
+
+
+def step_name(function: Callable[..., object]) -> str:
+    return function.__name__.replace("_", "-")
+
+
+def durable(function: Callable[P, Coroutine[Any, Any, R]]) -> Callable[P, Coroutine[Any, Any, R]]:
+    """Makes an activity that heartbeats, and whose errors keep their class and message."""
+
+    @functools.wraps(function)
+    async def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        _progress.set({})
+        heart = asyncio.create_task(_beat())
+        try:
+            return await function(*args, **kwargs)
+        except RanksnapError as error:
+            again = isinstance(error, Unavailable)
+            raise ApplicationError(str(error), type=type(error).__name__, non_retryable=not again) from None
+        finally:
+            heart.cancel()
+
+    return activity.defn(name=step_name(function))(wrapper)
+
+
+def activities_of(instance: object) -> list[Callable[..., object]]:
+    return [getattr(instance, name) for name in vars(type(instance)) if not name.startswith("_")]
+
+
+def progress() -> Callable[[int], None]:
+    """A function that takes the bytes done so far, which Temporal's UI shows with the heartbeat."""
+    return functools.partial(_progress.get().__setitem__, "bytes")
+
+
+async def _beat() -> None:
+    while True:
+        await asyncio.sleep(HEARTBEAT_SECONDS)
+        activity.heartbeat(_progress.get())

@@ -1,0 +1,246 @@
+"""The steps on a node's task queue. Each takes a `Call` and one argument, and may be repeated."""
+
+import asyncio
+from typing import TypeVar
+
+from ranksnap import paths
+from ranksnap.activities.durable import durable, progress
+from ranksnap.activities.renewal import Renewals
+from ranksnap.model.bandwidth import ProbeAddress
+from ranksnap.model.errors import NotFound, RankLost, StepError
+from ranksnap.model.events import NewEvent, NodeLeft
+from ranksnap.model.manifest import NodeImage
+from ranksnap.model.record import Record
+from ranksnap.model.steps import (
+    Call,
+    CutRound,
+    Dismissal,
+    Done,
+    Drained,
+    DrainReports,
+    IdTables,
+    LogOrder,
+    Nothing,
+    Placement,
+    Presence,
+    Probed,
+    Quiesced,
+    Revived,
+    Surveyed,
+    Target,
+    TargetChecked,
+    Uploaded,
+    UploadOrder,
+    Watched,
+    WatchOrder,
+)
+from ranksnap.node import bandwidth, host, keepers
+from ranksnap.node.agent import Agent
+from ranksnap.node.criu_images import saved_footprint
+from ranksnap.node.gpu import Staging
+from ranksnap.node.image import Image
+from ranksnap.node.job_folder import JobFolder, Stay, departure_event
+from ranksnap.node.keeper_protocol import Census, LeaseState, UndoOrder
+from ranksnap.node.streams import read_log
+from ranksnap.settings import Settings
+from ranksnap.storage import Store
+
+R = TypeVar("R", bound=Record)
+
+
+class Node:
+    def __init__(self, settings: Settings, store: Store, agent: Agent, renewals: Renewals) -> None:
+        self._settings = settings
+        self._store = store
+        self._agent = agent
+        self._renewals = renewals
+
+    # Checkpoint
+
+    @durable
+    async def preflight(self, call: Call, _: Nothing) -> Surveyed:
+        here = await asyncio.to_thread(host.describe, self._settings)
+        return await self._step(call, "preflight", here, Surveyed)
+
+    @durable
+    async def stage(self, call: Call, nothing: Nothing) -> Done:
+        return await self._step(call, "stage", nothing, Done)
+
+    @durable
+    async def quiesce(self, call: Call, cut: CutRound) -> Quiesced:
+        return await self._step(call, "quiesce", cut, Quiesced)
+
+    @durable
+    async def drain(self, call: Call, nothing: Nothing) -> Drained:
+        return await self._step(call, "drain", nothing, Drained)
+
+    @durable
+    async def cuda_checkpoint(self, call: Call, reports: DrainReports) -> Done:
+        return await self._step(call, "cuda_checkpoint", reports, Done)
+
+    @durable
+    async def dump(self, call: Call, nothing: Nothing) -> Done:
+        return await self._step(call, "dump", nothing, Done)
+
+    @durable
+    async def reregister(self, call: Call, nothing: Nothing) -> Revived:
+        return await self._step(call, "reregister", nothing, Revived)
+
+    @durable
+    async def resume(self, call: Call, tables: IdTables) -> Revived:
+        return await self._step(call, "resume", tables, Revived)
+
+    @durable
+    async def upload(self, call: Call, order: UploadOrder) -> Uploaded:
+        attempt, image, node = call.attempt, Image.of(call.attempt), self._settings.node
+        if order.paused:
+            await self._demand_lease(call)
+        footprint = await asyncio.to_thread(saved_footprint, paths.tools(), image)
+        tree = await self._store.upload(
+            attempt.operation, image.folder, progress(), job=attempt.job, node=node
+        )
+        if order.paused:
+            await self._demand_lease(call)
+        note = f"{tree.stored_bytes:,} of {tree.size:,} bytes were new"
+        return Uploaded(image=NodeImage(node=node, tree=tree, footprint=footprint), note=note)
+
+    @durable
+    async def stop(self, call: Call, dismissal: Dismissal) -> Presence:
+        return await self._dismiss(call, dismissal)
+
+    # Its undos
+
+    @durable
+    async def unlock(self, call: Call, tables: IdTables) -> Revived:
+        return await self._undo(call, "quiesce", tables)
+
+    @durable
+    async def release_sends(self, call: Call, tables: IdTables) -> Revived:
+        return await self._undo(call, "drain", tables)
+
+    @durable
+    async def cuda_restore(self, call: Call, tables: IdTables) -> Revived:
+        return await self._undo(call, "cuda-checkpoint", tables)
+
+    @durable
+    async def thaw(self, call: Call, tables: IdTables) -> Revived:
+        return await self._undo(call, "dump", tables)
+
+    @durable
+    async def drop_image(self, call: Call, _: IdTables) -> Revived:
+        await asyncio.to_thread(Image.of(call.attempt).remove)
+        return Revived()
+
+    # Restore
+
+    @durable
+    async def check_gone(self, call: Call, _: Nothing) -> Presence:
+        try:
+            await keepers.ask(call.keeper, "renew", LeaseState, call.attempt)
+        except keepers.KeeperGone as gone:
+            return Presence(departure=self._departure(call, gone))
+        return Presence(departure=None)
+
+    @durable
+    async def check_target(self, call: Call, target: Target) -> TargetChecked:
+        leaving = (await self._census(target.replaces)).processes if target.replaces else ()
+        return await asyncio.to_thread(host.check_target, self._settings, target, [p.pid for p in leaving])
+
+    @durable
+    async def fetch(self, call: Call, placement: Placement) -> Done:
+        attempt, saved, image = call.attempt, placement.image, Image.of(call.attempt)
+        if not JobFolder.of(call.keeper).path.exists():  # a repeat must not undo the keeper's edits
+            image.create()
+            Staging.receive(image.gpu, saved.tree.size if saved.footprint.gpu.ranks else 0)
+            await self._store.download(saved.tree, image.folder, progress())
+        node, user = self._settings.node, saved.footprint.user
+        stay = Stay(job=attempt.job, node=node, keeper=call.keeper, user=user, size=placement.size)
+        self._agent.expect_restore(stay, attempt)
+        return await self._step(call, "prepare", placement, Done)
+
+    @durable
+    async def restore(self, call: Call, nothing: Nothing) -> Revived:
+        return await self._step(call, "restore", nothing, Revived)
+
+    @durable
+    async def connect(self, call: Call, tables: IdTables) -> Done:
+        return await self._step(call, "connect", tables, Done)
+
+    @durable
+    async def release(self, call: Call, nothing: Nothing) -> Done:
+        return await self._step(call, "release", nothing, Done)
+
+    @durable
+    async def discard(self, call: Call, _: IdTables) -> Revived:
+        """The undo of a whole restore. Claiming the folder keeps a late `fetch` from starting a keeper."""
+        if not JobFolder.of(call.keeper).claim():
+            await self._dismiss(call, Dismissal(reason="killed"))
+        await asyncio.to_thread(Image.of(call.attempt).remove)
+        return Revived()
+
+    # Bandwidth and logs
+
+    @durable
+    async def sample_traffic(self, call: Call, order: WatchOrder) -> Watched:
+        job = await self._census(call.keeper)
+        traffic = await bandwidth.sample_traffic(job.processes, job.devices)
+        if not (order.serve_probe and job.processes):
+            return Watched(traffic=traffic, probe=None)
+        probe = await bandwidth.open_probe(host.own_address(self._settings), job.devices)
+        return Watched(traffic=traffic, probe=probe)
+
+    @durable
+    async def probe(self, call: Call, peer: ProbeAddress) -> Probed:
+        return Probed(samples=await bandwidth.run_probe(peer, (await self._census(call.keeper)).devices))
+
+    @durable
+    async def export_log(self, order: LogOrder) -> None:
+        folder = JobFolder.of(order.keeper)
+        if not folder.path.exists():
+            raise NotFound("the node no longer has this log")
+        await self._store.put_blob(order.blob, await asyncio.to_thread(read_log, folder.log))
+
+    async def _step(self, call: Call, verb: str, argument: Record | None, result: type[R]) -> R:
+        self._renewals.keep(call)
+        try:
+            return await keepers.ask(call.keeper, verb, result, call.attempt, argument)
+        except keepers.KeeperGone as gone:
+            raise _explain(self._departure(call, gone)) from None
+
+    async def _demand_lease(self, call: Call) -> None:
+        await self._step(call, "confirm", Nothing(), Done)
+
+    async def _undo(self, call: Call, step: str, tables: IdTables) -> Revived:
+        try:
+            order = UndoOrder(step=step, tables=tables)
+            return await keepers.ask(call.keeper, "undo", Revived, call.attempt, order)
+        except keepers.KeeperGone as gone:
+            if isinstance(error := _explain(self._departure(call, gone)), RankLost):
+                raise error from None
+            return Revived(note=str(error))
+
+    async def _dismiss(self, call: Call, dismissal: Dismissal) -> Presence:
+        try:
+            return await keepers.ask(call.keeper, "dismiss", Presence, call.attempt, dismissal)
+        except keepers.KeeperGone as gone:
+            return Presence(departure=self._departure(call, gone))
+
+    async def _census(self, keeper: str) -> Census:
+        try:
+            return await keepers.ask(keeper, "census", Census)
+        except keepers.KeeperGone:
+            return Census()
+
+    def _departure(self, call: Call, gone: keepers.KeeperGone) -> NewEvent:
+        lost = departure_event(call.attempt.job, self._settings.node, call.keeper, "agent", "lost")
+        return gone.departure or lost
+
+
+def _explain(departure: NewEvent) -> StepError | RankLost:
+    left = departure.body
+    assert isinstance(left, NodeLeft)
+    if left.exit_code == 0:
+        return StepError(f"the job has finished on {left.node}")
+    if left.reason == "exited":
+        return RankLost(f"the job's command exited with code {left.exit_code} on {left.node}")
+    return RankLost(f"the job was {left.reason} on {left.node}")

@@ -1,0 +1,58 @@
+"""Renews a keeper's lease for as long as the workflow answers.
+
+The renewal is a query, which adds nothing to the history. It succeeds only while this agent, Temporal
+and a server all work, so the loss of any of them lets the lease run out.
+"""
+
+import asyncio
+import logging
+import time
+from datetime import timedelta
+
+from temporalio.client import Client, WorkflowQueryFailedError, WorkflowQueryRejectedError
+from temporalio.common import QueryRejectCondition
+from temporalio.service import RPCError
+
+from ranksnap.model.ids import workflow_id
+from ranksnap.model.steps import Call
+from ranksnap.node import keepers
+from ranksnap.node.keeper_protocol import LeaseState
+
+log = logging.getLogger(__name__)
+
+HOLDING_QUERY = "holding"
+_RENEWALS_PER_LEASE = 5
+
+
+class Renewals:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._tasks: dict[Call, asyncio.Task[None]] = {}
+
+    def keep(self, call: Call) -> None:
+        if call not in self._tasks:
+            self._tasks[call] = asyncio.create_task(self._renew(call))
+            self._tasks[call].add_done_callback(lambda _: self._tasks.pop(call))
+
+    async def _renew(self, call: Call) -> None:
+        attempt = call.attempt
+        lease = attempt.limits.lease_seconds
+        workflow = self._client.get_workflow_handle(workflow_id(attempt.job, attempt.operation))
+        heard = time.monotonic()
+        while time.monotonic() - heard < 2 * lease:
+            await asyncio.sleep(lease / _RENEWALS_PER_LEASE)
+            try:
+                holding = await workflow.query(
+                    HOLDING_QUERY,
+                    reject_condition=QueryRejectCondition.NOT_OPEN,
+                    rpc_timeout=timedelta(seconds=lease / 2),
+                )
+                if holding != attempt.number:
+                    return
+                if not (await keepers.ask(call.keeper, "renew", LeaseState, attempt)).held:
+                    return
+                heard = time.monotonic()
+            except (WorkflowQueryRejectedError, keepers.KeeperGone):
+                return
+            except (RPCError, WorkflowQueryFailedError) as error:
+                log.warning("cannot renew the lease of job %s: %s", attempt.job, error)

@@ -1,0 +1,27 @@
+"""What a job or a node may be called. Standard library only, because `ranksnap run` imports it."""
+
+import re
+
+from ranksnap.model.errors import BadUsage
+
+MAX_NODES = 65536
+MAX_NAME = 128
+_NAME = re.compile(rf"[A-Za-z0-9][A-Za-z0-9_.-]{{0,{MAX_NAME - 1}}}")
+_OPERATION_ID = re.compile(r"op-[0-9a-f]{16}")
+
+
+def is_operation_id(text: str) -> bool:
+    return _OPERATION_ID.fullmatch(text) is not None
+
+
+def check_name(name: str, what: str = "name") -> str:
+    """Names become paths, task queues and URLs, so they are plain; and none looks like an id."""
+    shown = repr(name if len(name) <= 40 else name[:40] + "...")
+    if not _NAME.fullmatch(name):
+        raise BadUsage(
+            f"{shown} is not a valid {what}: use up to {MAX_NAME} letters, digits, '.', '_' or '-', "
+            "starting with a letter or a digit"
+        )
+    if is_operation_id(name):
+        raise BadUsage(f"{shown} is not a valid {what}: it looks like the id of an operation")
+    return name

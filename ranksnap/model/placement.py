@@ -1,0 +1,70 @@
+"""Where each node's image goes in a restore, and what that does to the job's addresses."""
+
+from collections.abc import Mapping, Sequence
+from ipaddress import ip_address
+
+from ranksnap.model.errors import Refused
+from ranksnap.model.host import Footprint, Host, TcpSocket
+
+
+def choose_targets(nodes: Sequence[str], node_map: Mapping[str, str]) -> dict[str, str]:
+    """The target of each of the job's nodes. One that the map leaves out stays where it is."""
+    if unknown := [node for node in node_map if node not in nodes]:
+        raise Refused(f"--map names {', '.join(unknown)}, but the job's nodes are {', '.join(nodes)}.")
+    sources: dict[str, str] = {}
+    for node in nodes:
+        target = node_map.get(node, node)
+        if target in sources:
+            raise Refused(
+                f"--map puts both {sources[target]} and {node} on {target}. Give each its own node."
+            )
+        sources[target] = node
+    return {node: target for target, node in sources.items()}
+
+
+def move_addresses(old: Host, new: Host) -> dict[str, str]:
+    """Pairs each of the old host's addresses with one of the new host's.
+
+    An address that both have stays. Others go by interface name and family, which keeps a fabric's
+    connections on that fabric, and otherwise to the address at which the new host is reached.
+    """
+    here = {address.ip for address in new.addresses}
+    moves = {}
+    for address in old.addresses:
+        version = ip_address(address.ip).version
+        alike = [a.ip for a in new.addresses if a.interface == address.interface]
+        candidates = [new.address, *alike] if address.ip == old.address else [*alike, new.address]
+        match = next((ip for ip in candidates if ip_address(ip).version == version), None)
+        if match and address.ip not in here:
+            moves[address.ip] = match
+    return moves
+
+
+def outside_connections(footprints: Sequence[Footprint]) -> list[tuple[TcpSocket, ...]]:
+    """For each node, the connections whose other end was not saved, which a restore must close."""
+    everywhere = {(s.local, s.peer) for footprint in footprints for s in footprint.sockets}
+    listeners = {
+        (ip, s.local.port)
+        for footprint in footprints
+        for s in footprint.sockets
+        if s.peer is None
+        for ip in (s.local.ip, *(address.ip for address in footprint.host.addresses))
+    }
+
+    def outside(footprint: Footprint) -> tuple[TcpSocket, ...]:
+        own = {(s.local, s.peer) for s in footprint.sockets}
+        ports = {s.local.port for s in footprint.sockets if s.peer is None}
+        found = []
+        for s in footprint.sockets:
+            if s.peer is None:
+                continue
+            loopback = ip_address(s.peer.ip).is_loopback
+            if s.connecting:
+                inside = s.peer.port in ports if loopback else (s.peer.ip, s.peer.port) in listeners
+            else:
+                inside = (s.peer, s.local) in (own if loopback else everywhere)
+            if not inside and not s.peer_closed:
+                found.append(s)
+        return tuple(found)
+
+    return [outside(footprint) for footprint in footprints]

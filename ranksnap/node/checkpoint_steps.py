@@ -1,0 +1,231 @@
+"""A checkpoint's steps on one node, each beside its undo. The lease runs them one at a time."""
+
+import os
+from contextlib import ExitStack, suppress
+
+from ranksnap import paths
+from ranksnap.model.cut import CutReport
+from ranksnap.model.errors import NotQuiet, RankLost, Refused
+from ranksnap.model.host import Footprint, Host
+from ranksnap.model.process import Process
+from ranksnap.model.rdma import IdTable
+from ranksnap.model.steps import (
+    Attempt,
+    CutRound,
+    Done,
+    Drained,
+    DrainReports,
+    IdTables,
+    Nothing,
+    Quiesced,
+    Revived,
+    Surveyed,
+)
+from ranksnap.node import files, included, preflight, processes, shm, tcp
+from ranksnap.node.gpu import Staging
+from ranksnap.node.image import Image, SavedJob
+from ranksnap.node.lease import Lease
+from ranksnap.node.workload import Workload
+
+_NO_CUDA = "no rank has a CUDA context"
+
+
+class CheckpointSteps:
+    def __init__(self, job: Workload, lease: Lease, user: str, size: int) -> None:
+        self._job = job
+        self._lease = lease
+        self._user = user
+        self._size = size
+        self._footprint: Footprint
+        self._locked: tuple[int, ...] = ()
+        self._verbs_ranks = 0
+        self._pin = ExitStack()
+        self._frozen: list[Process] = []
+        self._lost: list[Process] = []
+        self._table: IdTable | None = None
+        self._tables = IdTables()
+
+    def preflight(self, attempt: Attempt, host: Host) -> Surveyed:
+        job = self._job
+        ranks = job.processes()
+        gpu = job.gpus.survey(ranks, job.cut.nccl_ranks(ranks))
+        rdma = job.verbs.survey(ranks)
+        found = preflight.Inspection(ranks, gpu)
+        shortages = found.shortages(
+            job.node, paths.node_dir(), shm.seen_from(job.namespaces.root, shm.FOLDER)
+        )
+        if problems := [*found.problems, *gpu.problems, *rdma.problems, *shortages]:
+            raise Refused("\n".join(problems))
+        self._footprint = Footprint(
+            host=host,
+            user=self._user,
+            gpu=gpu,
+            rdma=rdma,
+            memory_bytes=found.memory_bytes,
+            sockets=tuple(e.socket() for e in tcp.held_by(job.pids()) if e.state == tcp.LISTEN),
+            files=files.without(found.files, job.includes),
+        )
+        warnings = (*rdma.warnings, *(preflight.rdma_warnings(ranks) if self._size > 1 else ()))
+        note = f"{len(ranks) - 1} processes, {found.memory_bytes + gpu.bytes >> 20:,} MiB"
+        return Surveyed(footprint=self._footprint, warnings=warnings, note=note)
+
+    def stage(self, attempt: Attempt, _: Nothing) -> Done:
+        """Makes the files for the GPU memory while the job still runs."""
+        if not self._footprint.gpu.ranks:
+            return Done(skipped=True, note=_NO_CUDA)
+        image = Image.of(attempt)
+        image.create()
+        staging = self._job.staging(image)
+        staging.prepare(self._job.processes(), self._footprint.gpu)
+        return Done(warnings=tuple(staging.notes))
+
+    def quiesce(self, attempt: Attempt, cut: CutRound) -> Quiesced:
+        job, limits = self._job, attempt.limits
+        self._lease.will_undo("quiesce", lambda: job.unlock(limits.gpu_lock_seconds))
+        self._lost, self._table, self._tables = [], None, IdTables()
+        ranks = job.processes()
+        report = CutReport()
+        if not cut.agreed:
+            report = job.cut.hold(ranks, cut.peers, self._lease.bounded(limits.gpu_lock_seconds))
+            if not report.empty:
+                self._lease.start_pause()
+                return Quiesced(cut=report, locked=False)
+        if self._footprint.gpu.ranks:
+            self._lease.start_pause()
+        job.hooks.on_checkpoint(ranks, self._lease.bounded(limits.gpu_lock_seconds))
+        ranks = job.processes()
+        self._locked = job.gpus.lock(ranks, self._lease.bounded(limits.gpu_lock_seconds))
+        if not self._locked:
+            return Quiesced(cut=report, locked=True, skipped=not cut.agreed, note=_NO_CUDA)
+        self._lease.start_pause()
+        return Quiesced(cut=report, locked=True, gpus=self._gpus(), note=self._describe("locked", ranks))
+
+    def drain(self, attempt: Attempt, _: Nothing) -> Drained:
+        self._lease.will_undo("drain", self._release)
+        if self._footprint.rdma.devices:
+            self._lease.start_pause()
+        timeout = self._lease.bounded(attempt.limits.drain_seconds)
+        report = self._job.verbs.drain(self._job.processes(), timeout)
+        self._verbs_ranks = report.ranks
+        return Drained(
+            report=report, skipped=not report.ranks, note="" if report.ranks else "no rank uses RDMA"
+        )
+
+    def _release(self) -> None:
+        ranks = self._job.processes()
+        try:
+            if self._tables.tables:
+                self._job.verbs.connect(ranks, self._tables.tables)
+        finally:
+            self._job.verbs.release(ranks)
+
+    def cuda_checkpoint(self, attempt: Attempt, drained: DrainReports) -> Done:
+        job, ranks = self._job, self._job.processes()
+        exchange = any(report.gpu_memory for report in drained.reports)
+        image = Image.of(attempt)
+        staging = job.staging(image)
+        self._lease.will_undo("cuda-checkpoint", lambda: self._cuda_restore(staging, exchange))
+        if image.gpu.exists():
+            self._pin.enter_context(image.pinned())
+        job.verbs.seal(ranks, drained.reports, self._lease.bounded(attempt.limits.drain_seconds))
+        job.verbs.deregister_gpu_memory(ranks)
+        if not job.gpus.checkpoint(ranks, staging):
+            return Done(skipped=True, note=_NO_CUDA)
+        return Done(gpus=self._gpus(), note=self._describe("saved", ranks), warnings=tuple(staging.notes))
+
+    def _cuda_restore(self, staging: Staging, exchange: bool) -> None:
+        ranks = self._job.processes()
+        self._job.gpus.restore(ranks, {}, staging)
+        self._pin.close()
+        if exchange:
+            self._table = self._job.verbs.register_gpu_memory(ranks)
+
+    def dump(self, attempt: Attempt, _: Nothing) -> Done:
+        job, image = self._job, Image.of(attempt)
+        self._lease.will_undo("dump", self._thaw)
+        image.create()
+        job.criu().dump(image.criu, lambda: self._freeze(attempt, image), lambda: self._save_files(image))
+        return Done()
+
+    def _freeze(self, attempt: Attempt, image: Image) -> None:
+        """Stopped first, the job can open no connection that the lock misses."""
+        job = self._job
+        self._lease.start_pause()
+        timeout = self._lease.bounded(attempt.limits.drain_seconds)
+        processes.stop_descendants(job.namespaces.init, job.node, timeout, job.stopped)
+        self._frozen = job.processes()
+        sockets = tcp.held_by(rank.pid for rank in self._frozen)
+        job.network.take([entry.socket() for entry in sockets])
+        if waiting := tcp.unaccepted(sockets):
+            raise NotQuiet(f"a connection to {waiting[0]} is waiting to be accepted, and would be lost")
+        gpu = self._footprint.gpu
+        if late := set(self._locked) - set(gpu.ranks):
+            raise NotQuiet(f"process {min(late)} of the job began to use CUDA after preflight")
+        saved = SavedJob(
+            footprint=self._footprint,
+            owner=job.owner,
+            includes=job.includes,
+            streams=job.streams.inodes,
+            threads=_threads(job.pids()),
+            verbs_ranks=self._verbs_ranks,
+            running=tuple(rank.job_pid for rank in self._frozen if rank.pid in job.stopped),
+        )
+        image.write(saved)
+
+    def _save_files(self, image: Image) -> None:
+        shm.save(self._job.namespaces.root, image.shm)
+        included.save(self._job.namespaces, self._job.owner, self._job.includes, image.included)
+
+    def _thaw(self) -> None:
+        # A stopped process cannot exit, so one that is gone was killed.
+        self._lost += [rank for rank in self._frozen if not processes.describe(rank.pid, rank.node)]
+        self._frozen = []
+        try:
+            self._job.network.release()
+        finally:
+            self._job.proceed()
+
+    def reregister(self, attempt: Attempt, _: Nothing) -> Revived:
+        """The first half of `resume`, for a job whose nodes must then exchange new memory keys."""
+        self._lease.unwind("cuda-checkpoint")
+        return Revived(table=self._table, gpus=self._gpus())
+
+    def resume(self, attempt: Attempt, tables: IdTables) -> Revived:
+        self._tables = tables
+        self._lease.unwind()
+        self._lease.finish()
+        self._demand_all_alive()
+        return Revived(pause_seconds=self._lease.pause_seconds, gpus=self._gpus())
+
+    def undo(self, attempt: Attempt, step: str, tables: IdTables) -> Revived:
+        self._tables = tables
+        self._lease.undo(attempt, step)
+        if step == "dump":
+            Image.of(attempt).remove()
+            self._demand_all_alive()
+        gpus = self._gpus() if step in ("quiesce", "cuda-checkpoint") else ()
+        return Revived(table=self._table, pause_seconds=self._lease.pause_seconds, gpus=gpus)
+
+    def _demand_all_alive(self) -> None:
+        if self._lost:
+            raise RankLost(f"{', '.join(map(str, self._lost))} died while the job was paused")
+
+    def _gpus(self) -> tuple[str, ...]:
+        return tuple(gpu.uuid for gpu in self._footprint.gpu.gpus) if self._locked else ()
+
+    def _describe(self, verb: str, ranks: list[Process]) -> str:
+        others = len(ranks) - 1 - len(self._locked)
+        skipped = f"; {others} without a CUDA context skipped" if others > 0 else ""
+        return f"{verb} {len(self._locked)} CUDA processes with {self._footprint.gpu.capture}{skipped}"
+
+
+def _threads(pids: list[int]) -> dict[int, tuple[int, ...]]:
+    everywhere = os.sched_getaffinity(0)
+    found = {}
+    for pid in pids:
+        for tid in processes.threads(pid):
+            with suppress(ProcessLookupError, KeyError):
+                cpus = os.sched_getaffinity(tid)
+                inner = processes.inner_pid(processes.read_fields(pid, f"task/{tid}/status"))
+                found[inner] = () if cpus == everywhere else tuple(cpus)
+    return found

@@ -1,0 +1,108 @@
+"""Runs CRIU among a job's mounts and PIDs, through its RPC interface.
+
+CRIU is never signalled, since that can kill the job. It has a session of its own, and when the keeper
+must give up, it answers CRIU's next notice with a failure, and CRIU cleans up.
+"""
+
+import os
+import re
+import socket
+import subprocess
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ranksnap.model.errors import StepError
+from ranksnap.node import criu_schema
+from ranksnap.node.init import LEADER
+from ranksnap.node.namespaces import Namespaces
+
+_GHOST_LIMIT = 1 << 30
+_ERROR = re.compile(r"Error \([^)]*\): (.+)")
+_HARMLESS = ("Can't setup RLIMIT_NOFILE", "Dumping FAILED", "Restoring FAILED")
+
+
+class Criu:
+    def __init__(self, tools: Path, namespaces: Namespaces, log: Path) -> None:
+        self._tools = tools
+        self._namespaces = namespaces
+        self._log = log
+        self._request = criu_schema.message(tools, "criu_req")
+        self._response = criu_schema.message(tools, "criu_resp")
+
+    def dump(self, images: Path, before: Callable[[], None], after: Callable[[], None]) -> None:
+        """Leaves the job as it finds it. `--leave-stopped` would leave its sockets in repair mode.
+
+        `before` runs once CRIU has started up, and `after` while the links that CRIU makes to
+        unlinked files still exist.
+        """
+        options = {"pid": LEADER, "leave_running": True, "link_remap": True, "ghost_limit": _GHOST_LIMIT}
+        self._call("DUMP", images, options, {"pre-dump": before, "post-dump": after}, {})
+
+    def restore(self, images: Path, streams: Mapping[str, int]) -> None:
+        options = {"inherit_fd": [{"key": key, "fd": fd} for key, fd in streams.items()]}
+        self._call("RESTORE", images, options, {}, streams)
+
+    def _call(
+        self,
+        kind: str,
+        images: Path,
+        options: Mapping[str, object],
+        notices: Mapping[str, Callable[[], None]],
+        inherited: Mapping[str, int],
+    ) -> None:
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        folder = os.open(images, os.O_DIRECTORY)  # the job's mounts may hide its path
+        with theirs, self._log.open("wb") as log:
+            program = [str(self._tools / "bin/criu"), "--no-default-config", "swrk", str(theirs.fileno())]
+            try:
+                process = subprocess.Popen(
+                    self._namespaces.enter(program),
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=[theirs.fileno(), folder, *inherited.values()],
+                    env={**os.environ, "CRIU_LIBS_DIR": str(self._tools / "plugins")},
+                    start_new_session=True,
+                )
+            finally:
+                os.close(folder)
+        settings = {
+            "images_dir_fd": -1,
+            "images_dir": f"/proc/self/fd/{folder}",
+            "log_to_stderr": True,
+            "notify_scripts": bool(notices),
+            "manage_cgroups_mode": "IGNORE",
+            "network_lock": "SKIP",
+            "file_locks": True,
+            "tcp_established": True,
+        }
+        try:
+            with ours:
+                response = self._converse(
+                    ours, self._request(type=kind, opts={**settings, **options}), notices
+                )
+        finally:
+            process.wait()
+        if not (response and response.success):
+            cause = (
+                self._cause() or (response and response.cr_errmsg) or f"it exited with {process.returncode}"
+            )
+            raise StepError(f"criu {kind.lower()} failed: {cause} (its log is {self._log})")
+
+    def _converse(self, sock: socket.socket, request: Any, notices: Mapping[str, Callable[[], None]]) -> Any:
+        with suppress(ConnectionError):
+            sock.send(request.SerializeToString())
+            while data := sock.recv(1 << 16):
+                response = self._response.FromString(data)
+                if not response.HasField("notify"):
+                    return response
+                if action := notices.get(response.notify.script):
+                    action()  # if it raises, the socket closes, which CRIU takes as a failure
+                sock.send(self._request(type="NOTIFY", notify_success=True).SerializeToString())
+        return None
+
+    def _cause(self) -> str:
+        errors = _ERROR.findall(self._log.read_text(errors="replace"))
+        return "; ".join([error for error in errors if not error.startswith(_HARMLESS)][:3])

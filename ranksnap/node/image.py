@@ -1,0 +1,109 @@
+"""A node's image: the folder that a dump fills and a restore reads."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from ranksnap import paths
+from ranksnap.model.errors import StepError
+from ranksnap.model.host import Footprint
+from ranksnap.model.record import Record
+from ranksnap.model.steps import Attempt
+from ranksnap.node.gpu import Staging
+
+
+class Owner(Record):
+    uid: int
+    gid: int
+    groups: tuple[int, ...]
+
+
+class SavedJob(Record):
+    """What a restore needs that CRIU does not save."""
+
+    version: Literal[1] = 1
+    footprint: Footprint
+    owner: Owner
+    includes: tuple[str, ...]
+    streams: tuple[int, ...]
+    """The inodes of the pipes that were its standard streams."""
+    threads: dict[int, tuple[int, ...]]
+    """Each thread's id in the job, with its CPUs if it is pinned."""
+    running: tuple[int, ...]
+    """The ids of the processes that were stopped for the dump, and not by their user."""
+    verbs_ranks: int
+
+
+@dataclass(frozen=True)
+class Image:
+    folder: Path
+
+    @classmethod
+    def of(cls, attempt: Attempt) -> "Image":
+        return cls(paths.node_dir() / "images" / f"{attempt.operation}.{attempt.job}")
+
+    @classmethod
+    def all(cls) -> list["Image"]:
+        return [cls(folder) for folder in paths.node_dir().glob("images/*")]
+
+    @property
+    def job_and_operation(self) -> tuple[str, str]:
+        operation, _, job = self.folder.name.partition(".")
+        return job, operation
+
+    @property
+    def criu(self) -> Path:
+        return self.folder / "criu"
+
+    @property
+    def shm(self) -> Path:
+        return self.folder / "shm.tar"
+
+    @property
+    def included(self) -> Path:
+        return self.folder / "included.tar"
+
+    @property
+    def gpu(self) -> Path:
+        return self.folder / "gpu"
+
+    def create(self) -> None:
+        """Keeps the staging files, which are made ahead of the dump."""
+        self.folder.parent.mkdir(mode=0o700, exist_ok=True)
+        shutil.rmtree(self.criu, ignore_errors=True)
+        self.criu.mkdir(parents=True)
+
+    @contextmanager
+    def pinned(self) -> Iterator[None]:
+        """While a staging file is the only copy of a rank's GPU memory, nothing may remove it."""
+        with self._locked(fcntl.LOCK_SH):
+            yield
+
+    def remove(self) -> None:
+        """Leaves a pinned image alone. The agent comes back to it when it tidies up."""
+        with suppress(FileNotFoundError, BlockingIOError), self._locked(fcntl.LOCK_EX | fcntl.LOCK_NB):
+            Staging.free(self.gpu)
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    @contextmanager
+    def _locked(self, how: int) -> Iterator[None]:
+        fd = os.open(self.folder, os.O_DIRECTORY)
+        try:
+            fcntl.flock(fd, how)
+            yield
+        finally:
+            os.close(fd)
+
+    def write(self, job: SavedJob) -> None:
+        (self.folder / "job.json").write_text(job.model_dump_json())
+
+    def read(self) -> SavedJob:
+        try:
+            return SavedJob.model_validate_json((self.folder / "job.json").read_bytes())
+        except FileNotFoundError:
+            raise StepError("the node has discarded its image, because the attempt was given up") from None

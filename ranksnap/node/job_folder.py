@@ -1,0 +1,94 @@
+"""What a node keeps about one stay of a job. It is all that a restarted agent needs to find the job."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from ranksnap import paths
+from ranksnap.model.events import NewEvent, NodeLeft
+from ranksnap.model.job import Departure
+from ranksnap.model.record import Record
+
+
+class Stay(Record):
+    job: str
+    node: str
+    keeper: str
+    user: str
+    size: int
+    arrival: NewEvent | None = None
+    """What the agent reports for a job that `run` started. A restore's workflow reports its own."""
+
+
+@dataclass(frozen=True)
+class JobFolder:
+    path: Path
+
+    @classmethod
+    def of(cls, keeper: str) -> "JobFolder":
+        if Path(keeper).name != keeper or keeper.startswith("."):
+            raise ValueError(f"{keeper!r} is not a keeper's id")
+        return cls(paths.node_dir() / "jobs" / keeper)
+
+    @classmethod
+    def unreported(cls) -> list["JobFolder"]:
+        folders = (cls(file.parent) for file in paths.node_dir().glob("jobs/*/stay.json"))
+        return [folder for folder in folders if not folder.reported.exists()]
+
+    @property
+    def socket(self) -> Path:
+        return self.path / "keeper.sock"
+
+    @property
+    def log(self) -> Path:
+        return self.path / "output.log"
+
+    @property
+    def keeper_log(self) -> Path:
+        return self.path / "keeper.log"
+
+    @property
+    def criu_log(self) -> Path:
+        """Of the latest dump or restore."""
+        return self.path / "criu.log"
+
+    @property
+    def reported(self) -> Path:
+        """Exists once the ledger knows that the stay is over."""
+        return self.path / "reported"
+
+    def claim(self) -> bool:
+        """Makes the folder. Only the first claim succeeds, so a keeper is started at most once."""
+        self.path.parent.mkdir(mode=0o700, exist_ok=True)
+        try:
+            self.path.mkdir()
+        except FileExistsError:
+            return False
+        return True
+
+    def write_stay(self, stay: Stay) -> None:
+        self._write("stay.json", stay)
+
+    def stay(self) -> Stay:
+        return Stay.model_validate_json((self.path / "stay.json").read_bytes())
+
+    def write_departure(self, departure: NewEvent) -> None:
+        self._write("departure.json", departure)
+
+    def departure(self) -> NewEvent | None:
+        try:
+            return NewEvent.model_validate_json((self.path / "departure.json").read_bytes())
+        except FileNotFoundError:
+            return None
+
+    def _write(self, name: str, record: Record) -> None:
+        draft = self.path / f"{name}.new"
+        draft.write_text(record.model_dump_json())
+        draft.replace(self.path / name)
+
+
+def departure_event(
+    job: str, node: str, keeper: str, actor: str, reason: Departure, exit_code: int | None = None
+) -> NewEvent:
+    body = NodeLeft(node=node, keeper=keeper, reason=reason, exit_code=exit_code)
+    return NewEvent(key=f"{keeper}/left", job=job, time=datetime.now(UTC), actor=actor, body=body)

@@ -1,0 +1,177 @@
+"""The keeper: one process for each job on each node. It owns the job, and outlives the agent."""
+
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, get_type_hints
+
+from ranksnap import paths
+from ranksnap.model.errors import RanksnapError, StepError
+from ranksnap.model.events import NewEvent
+from ranksnap.model.record import Record
+from ranksnap.model.steps import Attempt, Dismissal, Done, Presence
+from ranksnap.node import wire
+from ranksnap.node.checkpoint_steps import CheckpointSteps
+from ranksnap.node.handle import Handle
+from ranksnap.node.job_folder import JobFolder, departure_event
+from ranksnap.node.keeper_protocol import Census, LeaseState, Orders, Reply, Request, UndoOrder
+from ranksnap.node.launch import start_command
+from ranksnap.node.lease import Lease
+from ranksnap.node.restore_steps import RestoreSteps
+from ranksnap.node.workload import Workload
+
+log = logging.getLogger("keeper")
+
+_TICK_SECONDS = 0.1
+_PATIENCE_SECONDS = 5.0
+
+
+class Keeper:
+    def __init__(self, orders: Orders, handle: Handle | None) -> None:
+        self._orders = orders
+        self._handle = handle
+        stay = orders.stay
+        self._folder = JobFolder.of(stay.keeper)
+        self._job = Workload(stay.node, self._folder, paths.tools(), orders.caller, orders.gpu_call_seconds)
+        self._lease = Lease()
+        self._checkpoint = checkpoint = CheckpointSteps(self._job, self._lease, stay.user, stay.size)
+        self._restore = restore = RestoreSteps(self._job, self._lease)
+        steps: list[Callable[[Attempt, Any], Record]] = [
+            *(
+                checkpoint.preflight,
+                checkpoint.stage,
+                checkpoint.quiesce,
+                checkpoint.drain,
+                checkpoint.cuda_checkpoint,
+            ),
+            *(checkpoint.dump, checkpoint.reregister, checkpoint.resume),
+            *(restore.prepare, restore.restore, restore.connect, restore.release),
+        ]
+        self._steps = {step.__name__: step for step in steps}
+        self._dismissed_by: Attempt | None = None
+        self._departure: NewEvent
+        self._departed = threading.Event()
+        self._answering: set[threading.Thread] = set()
+
+    def run(self) -> None:
+        orders, job = self._orders, self._job
+        signal.signal(signal.SIGTERM, lambda *_: job.end("killed"))
+        if orders.restore:
+            self._restore.expect(orders.restore)
+        elif orders.launch and orders.caller and self._handle:
+            start_command(job, orders.launch, orders.caller)
+            self._handle.attach(job, detach=orders.launch.detach, warning=orders.warning)
+        threading.Thread(target=self._accept, daemon=True).start()
+        threading.Thread(target=self._watch_lease, daemon=True).start()
+        job.ended.wait()
+        self._wind_up()
+
+    def _watch_lease(self) -> None:
+        while True:
+            time.sleep(_TICK_SECONDS)
+            self._lease.tick()
+
+    def _wind_up(self) -> None:
+        job, stay, by = self._job, self._orders.stay, self._dismissed_by or self._orders.restore
+        with self._lease.last_turn(_PATIENCE_SECONDS):
+            job.remove()
+        self._lease.end_pause()
+        job.flush(_PATIENCE_SECONDS)
+        reason, exit_code = job.departure
+        self._departure = departure_event(stay.job, stay.node, stay.keeper, stay.user, reason, exit_code)
+        if by and reason in ("stopped", "killed"):
+            self._departure = self._departure.model_copy(
+                update={"actor": by.actor, "operation": by.operation}
+            )
+        with suppress(OSError):  # on a full disk, the agent still hears of it below
+            self._folder.write_departure(self._departure)
+        self._departed.set()
+        # The agent hangs up once the ledger knows, so what follows `run` in a script sees the job gone.
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        for thread in list(self._answering):
+            thread.join(max(0.0, deadline - time.monotonic()))
+        job.flush(None)
+        if self._handle:
+            self._handle.report_end(reason, exit_code)
+
+    def _accept(self) -> None:
+        listener = socket.socket(fileno=self._orders.listener)
+        while True:
+            thread = threading.Thread(target=self._serve, args=(listener.accept()[0],), daemon=True)
+            thread.start()
+            self._answering = {thread, *(other for other in self._answering if other.is_alive())}
+
+    def _serve(self, connection: socket.socket) -> None:
+        with connection, suppress(ConnectionError):
+            if not (frame := wire.receive(connection)):
+                return
+            try:
+                result = self._answer(Request.model_validate_json(frame.data), connection)
+                reply = Reply(result=result.model_dump(mode="json"))
+            except Exception as error:
+                if self._job.ended.is_set():
+                    self._departed.wait()
+                    return  # how the job ended is the better explanation, and the agent will read it
+                known = isinstance(error, RanksnapError)
+                log.warning("%s", error, exc_info=not known)
+                reply = Reply(
+                    error=str(error) or repr(error), kind=type(error).__name__ if known else "StepError"
+                )
+            wire.send(connection, reply.model_dump_json().encode())
+            connection.recv(1)
+
+    def _answer(self, request: Request, connection: socket.socket) -> Record:
+        job, attempt = self._job, request.attempt
+        match request.verb:
+            case "wait":
+                while not self._departed.wait(60):
+                    connection.send(b"")  # raises once that agent is gone
+                return Presence(departure=self._departure)
+            case "census":
+                ranks = job.processes()
+                return Census(processes=tuple(ranks), devices=job.verbs.survey(ranks).devices)
+            case "renew" if attempt:
+                return LeaseState(held=self._lease.renew(attempt))
+            case "confirm" if attempt:
+                self._lease.demand(attempt)
+                return Done()
+            case "undo" if attempt:
+                order = UndoOrder.model_validate(request.argument)
+                return self._checkpoint.undo(attempt, order.step, order.tables)
+            case "dismiss":
+                self._dismissed_by = self._dismissed_by or attempt
+                job.end(Dismissal.model_validate(request.argument).reason)
+                self._departed.wait()
+                return Presence(departure=self._departure, pause_seconds=self._lease.pause_seconds)
+            case verb if attempt and (step := self._steps.get(verb)):
+                kind = list(get_type_hints(step).values())[1]
+                argument = kind.model_validate(request.argument)
+                key = f"{verb} {getattr(argument, 'number', 0)}"
+                return self._lease.step(attempt, key, lambda: step(attempt, argument))
+        raise StepError(f"the job's keeper does not know {request.verb!r}: it is older than the agent")
+
+
+def main() -> None:
+    logging.basicConfig(format="%(asctime)s %(message)s", level=logging.INFO)
+    orders = Orders.model_validate_json(sys.stdin.buffer.read())
+    handle = None if orders.handle is None else Handle(socket.socket(fileno=orders.handle))
+    try:
+        Keeper(orders, handle).run()
+    except (RanksnapError, OSError) as error:
+        log.exception("the keeper failed")
+        if handle:
+            handle.report_failure(str(error))
+    finally:
+        with suppress(OSError):
+            JobFolder.of(orders.stay.keeper).socket.unlink()
+    os._exit(0)  # without waiting for a GPU call that never returns
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""What the agent and a keeper say to each other. A keeper outlives agents, so these only ever grow."""
+
+from typing import Annotated
+
+from pydantic import Field, JsonValue
+
+from ranksnap.model import errors
+from ranksnap.model.process import Process
+from ranksnap.model.rdma import RdmaDevice
+from ranksnap.model.record import Record
+from ranksnap.model.steps import Attempt, IdTables
+from ranksnap.node.caller import Caller
+from ranksnap.node.job_folder import Stay
+
+Bytes = Annotated[str, Field(pattern=r"^[\x01-\xff]*$")]
+"""Bytes decoded as Latin-1, since arguments and variables need not be UTF-8."""
+
+
+class Launch(Record):
+    """What `ranksnap run` asks for."""
+
+    job: str
+    size: int
+    detach: bool
+    argv: tuple[Bytes, ...] = Field(min_length=1)
+    env: dict[Bytes, Bytes]
+    cwd: Bytes
+    includes: tuple[Annotated[str, Field(pattern=r"^/[^\x00]")], ...] = ()
+
+
+class Orders(Record):
+    """What a keeper reads on its standard input: a command to start, or a restore to wait for."""
+
+    stay: Stay
+    listener: int
+    gpu_call_seconds: float
+    launch: Launch | None = None
+    caller: Caller | None = None
+    handle: int | None = None
+    """The connection from `ranksnap run`."""
+    warning: str | None = None
+    restore: Attempt | None = None
+
+
+class Request(Record):
+    verb: str
+    attempt: Attempt | None = None
+    argument: JsonValue = None
+
+
+class UndoOrder(Record):
+    step: str
+    tables: IdTables
+
+
+class LeaseState(Record):
+    held: bool
+
+
+class Census(Record):
+    processes: tuple[Process, ...] = ()
+    devices: tuple[RdmaDevice, ...] = ()
+
+
+class Reply(Record):
+    result: JsonValue = None
+    error: str | None = None
+    kind: str = "StepError"
+
+    def unwrap(self) -> JsonValue:
+        if self.error is not None:
+            raise getattr(errors, self.kind, errors.StepError)(self.error)
+        return self.result

@@ -1,0 +1,78 @@
+"""The agent's side of its keepers: starts them, and asks them things."""
+
+import asyncio
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+from ranksnap.model.errors import RanksnapError
+from ranksnap.model.events import NewEvent
+from ranksnap.model.record import Record
+from ranksnap.model.steps import Attempt
+from ranksnap.node import wire
+from ranksnap.node.job_folder import JobFolder
+from ranksnap.node.keeper_protocol import Orders, Reply, Request
+
+R = TypeVar("R", bound=Record)
+
+
+class KeeperGone(RanksnapError):
+    def __init__(self, departure: NewEvent | None) -> None:
+        super().__init__("the job is no longer on the node")
+        self.departure = departure
+
+
+def listen(folder: JobFolder) -> socket.socket:
+    """The agent binds the keeper's socket, so a request can wait there while the keeper starts."""
+    return wire.listen(folder.socket, 0o600)
+
+
+def spawn(orders: Orders) -> None:
+    inherited = [fd for fd in (orders.listener, orders.handle) if fd is not None]
+    with JobFolder.of(orders.stay.keeper).keeper_log.open("ab") as log:
+        keeper = subprocess.Popen(
+            [sys.executable, "-m", "ranksnap.node.keeper"],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            cwd="/",
+            pass_fds=inherited,
+            start_new_session=True,
+        )
+    # By a pipe, because the job's environment holds secrets. The thread also reaps the keeper.
+    threading.Thread(
+        target=keeper.communicate, args=(orders.model_dump_json().encode(),), daemon=True
+    ).start()
+
+
+@asynccontextmanager
+async def exchange(keeper: str, request: Request) -> AsyncIterator[Reply]:
+    """The keeper sees the connection close when the block ends."""
+    folder = JobFolder.of(keeper)
+    try:
+        reader, writer = await asyncio.open_unix_connection(sock=wire.connect(folder.socket))
+    except (FileNotFoundError, ConnectionError):
+        raise KeeperGone(folder.departure()) from None
+    try:
+        data = request.model_dump_json().encode()
+        writer.write(wire.HEADER.pack(wire.MESSAGE, len(data)) + data)
+        try:
+            _, size = wire.HEADER.unpack(await reader.readexactly(wire.HEADER.size))
+            reply = Reply.model_validate_json(await reader.readexactly(size))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            raise KeeperGone(folder.departure()) from None
+        yield reply
+    finally:
+        writer.close()
+
+
+async def ask(
+    keeper: str, verb: str, answer: type[R], attempt: Attempt | None = None, argument: Record | None = None
+) -> R:
+    given = argument.model_dump(mode="json") if argument else None
+    async with exchange(keeper, Request(verb=verb, attempt=attempt, argument=given)) as reply:
+        return answer.model_validate(reply.unwrap())

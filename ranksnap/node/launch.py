@@ -1,0 +1,19 @@
+"""Starts a job's command, with ranksnap's libraries preloaded."""
+
+from ranksnap.node import gpu, rdma, shm
+from ranksnap.node.caller import Caller
+from ranksnap.node.image import Owner
+from ranksnap.node.keeper_protocol import Launch
+from ranksnap.node.workload import Workload
+
+
+def start_command(job: Workload, launch: Launch, caller: Caller) -> None:
+    job.belong_to(Owner(uid=caller.uid, gid=caller.gid, groups=caller.groups), launch.includes)
+    libraries = shm.furnish(job.namespaces.root, job.tools)
+    env = {**gpu.job_environment(), **rdma.job_environment(), **launch.env}
+    env.pop("RANKSNAP_TOKEN", None)  # or it would be in every checkpoint
+    env["RANKSNAP_CONTROL"] = str(shm.CONTROL)
+    env["LD_PRELOAD"] = ":".join(filter(None, [env.get("LD_PRELOAD"), *map(str, libraries)]))
+    # As a subreaper, tini keeps orphaned processes in the tree that CRIU dumps.
+    argv = [str(shm.LEADER), "-s", "-g", "--", *launch.argv]
+    job.namespaces.start(argv, env, launch.cwd, job.streams.job_ends)

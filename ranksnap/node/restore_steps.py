@@ -1,0 +1,79 @@
+"""A restore's steps on one node. They have one undo between them: the new copy is removed."""
+
+import os
+from contextlib import suppress
+
+from ranksnap.model.steps import Attempt, Done, IdTables, Nothing, Placement, Revived
+from ranksnap.node import included, processes, shm
+from ranksnap.node.criu_images import CriuImages
+from ranksnap.node.image import Image, SavedJob
+from ranksnap.node.lease import Lease
+from ranksnap.node.workload import Workload
+
+
+class RestoreSteps:
+    def __init__(self, job: Workload, lease: Lease) -> None:
+        self._job = job
+        self._lease = lease
+        self._saved: SavedJob
+        self._gpu_map: dict[str, str] = {}
+
+    def expect(self, attempt: Attempt) -> None:
+        """Starts the lease, so that a keeper whose restore never comes goes away."""
+        self._lease.step(attempt, "expect", lambda: self._lease.will_undo("restore", self._discard))
+
+    def _discard(self) -> None:
+        self._job.end("killed")
+
+    def prepare(self, attempt: Attempt, placement: Placement) -> Done:
+        job, image = self._job, Image.of(attempt)
+        self._saved, self._gpu_map = image.read(), placement.gpu_map
+        job.belong_to(self._saved.owner, self._saved.includes)
+        images = CriuImages(job.tools, image.criu)
+        images.prepare(placement.addresses, set(placement.outside))
+        shm.load(job.namespaces.root, image.shm)
+        included.load(job.namespaces, job.owner, image.included)
+        job.network.take(images.sockets())
+        closed = len(placement.outside)
+        return Done(note=f"closed {closed} connections that led outside the job" if closed else "")
+
+    def restore(self, attempt: Attempt, _: Nothing) -> Revived:
+        job, saved = self._job, self._saved
+        job.namespaces.keep_free(saved.threads)
+        job.criu().restore(Image.of(attempt).criu, job.streams.replacing(saved.streams))
+        job.streams.begin(None)
+        ranks = job.processes()
+        job.stopped = [rank.pid for rank in ranks if rank.job_pid in saved.running]
+        for rank in ranks:
+            self._pin(rank.pid)
+        # The driver and the verbs library work on the ranks' own threads. Other jobs stay stopped.
+        if saved.footprint.gpu.ranks or saved.verbs_ranks:
+            job.proceed()
+        if saved.footprint.gpu.ranks:
+            job.gpus.restore(ranks, self._gpu_map, job.staging(Image.of(attempt)))
+        return Revived(table=job.verbs.rebuild(ranks), gpus=self._gpus())
+
+    def _pin(self, pid: int) -> None:
+        for tid in processes.threads(pid):
+            inner = processes.inner_pid(processes.read_fields(pid, f"task/{tid}/status"))
+            if cpus := self._saved.threads.get(inner):
+                with suppress(OSError):  # this node has none of them
+                    os.sched_setaffinity(tid, cpus)
+
+    def connect(self, attempt: Attempt, tables: IdTables) -> Done:
+        ranks = self._job.processes()
+        self._job.verbs.connect(ranks, tables.tables)
+        return Done() if self._saved.verbs_ranks else Done(skipped=True, note="no rank uses RDMA")
+
+    def release(self, attempt: Attempt, _: Nothing) -> Done:
+        job = self._job
+        job.network.release()
+        job.proceed()
+        job.verbs.release(job.processes())
+        job.unlock(attempt.limits.gpu_lock_seconds)
+        self._lease.finish()
+        return Done(gpus=self._gpus())
+
+    def _gpus(self) -> tuple[str, ...]:
+        used = self._saved.footprint.gpu
+        return tuple(self._gpu_map.get(gpu.uuid, gpu.uuid) for gpu in used.gpus) if used.ranks else ()

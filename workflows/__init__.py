@@ -1,0 +1,1 @@
+"""The order of steps and their compensation. Deterministic, with no I/O."""

@@ -1,0 +1,72 @@
+"""The agent's worker, which runs a node's steps, and its link to the ledger."""
+
+import asyncio
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+
+from temporalio.client import Client
+from temporalio.common import WorkflowIDConflictPolicy
+from temporalio.worker import Worker
+
+from ranksnap.activities.connection import SERVER_QUEUE, connect, keep_working, node_queue
+from ranksnap.activities.durable import HEARTBEAT_SECONDS, activities_of
+from ranksnap.activities.node import Node
+from ranksnap.activities.renewal import Renewals
+from ranksnap.model.errors import Refused, Unavailable
+from ranksnap.model.events import NewEvent
+from ranksnap.model.ids import check_name
+from ranksnap.node.agent import Agent
+from ranksnap.node.image import Image
+from ranksnap.settings import Settings
+from ranksnap.storage import Store
+from ranksnap.workflows.client import answered, is_running
+from ranksnap.workflows.housekeeping import ReportWorkflow
+
+_TIDY_SECONDS = 30.0
+
+
+async def serve(settings: Settings) -> None:
+    check_name(settings.node, "node name")
+    store = Store(settings.store)
+    client = await connect(settings, store)
+    agent = Agent(settings, partial(_report, client))
+
+    def worker(connected: Client) -> Worker:
+        return Worker(
+            connected,
+            task_queue=node_queue(settings.node),
+            activities=activities_of(Node(settings, store, agent, Renewals(client))),
+            # An activity hears of a cancellation only when a heartbeat is really sent.
+            max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT_SECONDS),
+        )
+
+    with agent.listening() as listener:
+        await asyncio.gather(agent.serve(listener), keep_working(settings, store, worker), _tidy(client))
+
+
+async def _report(client: Client, event: NewEvent) -> None:
+    while True:
+        try:
+            async with answered(client, None):
+                return await client.execute_workflow(
+                    ReportWorkflow.run,
+                    event,
+                    id=f"{event.job}/{event.key}",
+                    task_queue=SERVER_QUEUE,
+                    id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+                )
+        except Refused:
+            raise
+        except Exception:
+            await asyncio.sleep(1)
+
+
+async def _tidy(client: Client) -> None:
+    """Removes the images of operations that ended without reaching this node."""
+    while True:
+        with suppress(Unavailable):
+            for image in Image.all():
+                if not await is_running(client, *image.job_and_operation):
+                    await asyncio.to_thread(image.remove)
+        await asyncio.sleep(_TIDY_SECONDS)

@@ -1,0 +1,103 @@
+"""How a workflow calls an activity: its queue, its deadlines, and what its failure means."""
+
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ActivityError, ApplicationError, CancelledError, TimeoutError, TimeoutType
+
+from ranksnap.activities.connection import SERVER_QUEUE, node_queue
+from ranksnap.activities.durable import step_name
+from ranksnap.activities.node import Node
+from ranksnap.activities.server import Server
+from ranksnap.model import errors
+from ranksnap.model.errors import RanksnapError, StepError
+from ranksnap.model.steps import Call, Limits
+
+A = TypeVar("A")
+R = TypeVar("R")
+NodeStep = Callable[[Node, Call, A], Coroutine[Any, Any, R]]
+
+_SERVER_HEARTBEAT = timedelta(seconds=10)
+
+
+class Cancelled(StepError):
+    def __init__(self) -> None:
+        super().__init__("the operation was cancelled")
+
+
+@dataclass(frozen=True)
+class Patience:
+    """How long a call may wait for its node, how long it may run, and how often it is tried."""
+
+    to_start: float
+    to_finish: float
+    tries: int = 1
+
+    @classmethod
+    def step(cls, limits: Limits) -> "Patience":
+        """Once: while a retry waited, the other nodes would stay paused."""
+        return cls(limits.lease_seconds, limits.step_seconds)
+
+    @classmethod
+    def transfer(cls, limits: Limits) -> "Patience":
+        """The tries span a little over a minute, which rides out a store that restarts."""
+        return cls(limits.lease_seconds, limits.transfer_seconds, tries=11)
+
+    @classmethod
+    def undo(cls, limits: Limits) -> "Patience":
+        """Long enough for a restarted agent to confirm what the node's lease has done meanwhile."""
+        return cls(max(4 * limits.lease_seconds, 30), limits.step_seconds, tries=3)
+
+
+def _retries(tries: int) -> RetryPolicy:
+    return RetryPolicy(maximum_attempts=tries, maximum_interval=timedelta(seconds=10))
+
+
+async def on_node(node: str, step: NodeStep[A, R], call: Call, argument: A, patience: Patience) -> R:
+    try:
+        return await workflow.execute_activity_method(
+            step,
+            args=[call, argument],
+            task_queue=node_queue(node),
+            schedule_to_start_timeout=timedelta(seconds=patience.to_start),
+            start_to_close_timeout=timedelta(seconds=patience.to_finish),
+            heartbeat_timeout=timedelta(seconds=call.attempt.limits.lease_seconds),
+            retry_policy=_retries(patience.tries),
+            cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+            summary=f"{step_name(step)} on {node}",
+        )
+    except ActivityError as error:
+        raise explain(error, f"the agent on {node}") from None
+
+
+async def on_server(action: Callable[[Server, A], Coroutine[Any, Any, R]], argument: A, tries: int = 0) -> R:
+    """By default it is tried until the ledger or the store answers."""
+    try:
+        return await workflow.execute_activity_method(
+            action,
+            argument,
+            task_queue=SERVER_QUEUE,
+            start_to_close_timeout=timedelta(hours=1),
+            heartbeat_timeout=_SERVER_HEARTBEAT,
+            retry_policy=_retries(tries),
+        )
+    except ActivityError as error:
+        raise explain(error, "the server") from None
+
+
+def explain(error: ActivityError, worker: str) -> RanksnapError:
+    match error.cause:
+        case ApplicationError() as cause:
+            kind: type[RanksnapError] = getattr(errors, cause.type or "", StepError)
+            return kind(cause.message)
+        case TimeoutError(type=TimeoutType.START_TO_CLOSE):
+            return StepError("it did not finish by its deadline")
+        case TimeoutError():
+            return errors.Unavailable(f"{worker} does not answer")
+        case CancelledError():
+            return Cancelled()
+    return StepError(str(error.cause or error))

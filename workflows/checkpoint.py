@@ -1,0 +1,191 @@
+"""Taking a checkpoint."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from datetime import timedelta
+
+from temporalio import workflow
+
+from ranksnap.activities.node import Node
+from ranksnap.activities.server import Server
+from ranksnap.model import cut
+from ranksnap.model.bandwidth import Reading, compare
+from ranksnap.model.errors import NotQuiet, RankLost, RanksnapError, Refused
+from ranksnap.model.events import BandwidthMeasured, CheckpointCommitted, OperationFinished
+from ranksnap.model.host import Footprint
+from ranksnap.model.job import Job
+from ranksnap.model.manifest import Manifest, NodeImage
+from ranksnap.model.operation import Checkpoint, OperationRequest
+from ranksnap.model.steps import CutRound, Done, DrainReports, IdTables, Nothing, UploadOrder
+from ranksnap.workflows import bandwidth
+from ranksnap.workflows.calls import Patience, on_server
+from ranksnap.workflows.housekeeping import drop_in_background
+from ranksnap.workflows.kill import dismiss
+from ranksnap.workflows.operation import Operation
+from ranksnap.workflows.saga import Saga, tables_of
+
+ATTEMPTS = 4
+_BREATH_SECONDS = 0.5
+
+Approval = Callable[[Sequence[Footprint]], Awaitable[None]]
+
+
+@workflow.defn(name="checkpoint")
+class CheckpointWorkflow(Operation):
+    @workflow.run
+    async def run(self, request: OperationRequest) -> OperationFinished:
+        return await self.conduct(request)
+
+    async def perform(self) -> None:
+        await Capture(self, stop=self.request.stop).take()
+
+
+class Capture:
+    def __init__(self, operation: Operation, *, stop: bool, approve: Approval | None = None) -> None:
+        """`approve` sees what preflight found, and may refuse before the job is touched."""
+        self._operation = operation
+        self._stop = stop
+        self._approve = approve
+        self._before: Reading | None = None
+        self._uploading = False
+
+    async def take(self) -> Manifest | None:
+        """None for a dry run. Ranks that do not come to rest are let go, and asked again."""
+        operation = self._operation
+        keepers = running_keepers(operation.admission.job)
+        for attempts_left in reversed(range(ATTEMPTS)):
+            try:
+                async with Saga(operation, keepers, operation.request.max_pause_seconds) as saga:
+                    return await self._attempt(saga)
+            except RanksnapError as error:
+                if self._uploading:
+                    await drop_in_background(operation.request)
+                if not (attempts_left and isinstance(error, NotQuiet)):
+                    raise
+            await workflow.sleep(_BREATH_SECONDS)
+        raise AssertionError
+
+    async def _attempt(self, saga: Saga) -> Manifest | None:
+        journal = self._operation.journal
+        footprints = await self._preflight(saga)
+        if self._operation.request.dry_run:
+            return None
+        if any(footprint.gpu.ranks for footprint in footprints):
+            await saga.step(Node.stage, Nothing(), undo=Node.drop_image)
+        journal.flush()
+        before = self._before = self._before or await bandwidth.measure(saga, "baseline")
+
+        await _quiesce(saga)
+        drained = await saga.step(Node.drain, Nothing(), undo=Node.release_sends)
+        reports = DrainReports(reports=tuple(result.report for result in drained))
+        if any(report.gpu_memory for report in reports.reports):
+            saga.exchange_after = Node.cuda_restore
+        await saga.step(Node.cuda_checkpoint, reports, undo=Node.cuda_restore)
+        await saga.step(Node.dump, Nothing(), undo=Node.thaw)
+        if not self._stop:
+            await _resume(saga)
+
+        journal.flush()
+        self._uploading = True
+        orders = dict.fromkeys(saga.calls, UploadOrder(paused=self._stop))
+        uploaded = await saga.step_each(Node.upload, orders, undo=Node.drop_image, transfer=True)
+        manifest = await self._commit([result.image for result in uploaded], before)
+        self._uploading = False
+        saga.settle()
+
+        if self._stop:
+            await self._kill(saga, before)
+        await saga.drop_images()
+        if not self._stop:
+            await bandwidth.verify(saga, before)
+        return manifest
+
+    async def _preflight(self, saga: Saga) -> list[Footprint]:
+        try:
+            surveyed = await saga.step(Node.preflight, Nothing())
+        except RankLost as error:
+            raise Refused(str(error)) from None  # it was lost before this attempt touched anything
+        footprints = [result.footprint for result in surveyed]
+        if self._approve:
+            await self._approve(footprints)
+        return footprints
+
+    async def _commit(self, images: list[NodeImage], before: Reading) -> Manifest:
+        """The one decision. The store takes a manifest only if the checkpoint has not been dropped."""
+        operation, request, started = self._operation, self._operation.request, workflow.now()
+        operation.check_cancelled()
+        manifest = Manifest(
+            id=request.id, job=request.job, created=started, images=tuple(images), bandwidth=before
+        )
+        try:
+            digest = await on_server(
+                Server.commit, manifest, Patience.transfer(operation.admission.limits).tries
+            )
+        except RanksnapError as error:
+            operation.journal.step("commit", None, started, error)
+            raise type(error)(f"commit failed: {error}") from None
+        checkpoint = Checkpoint(
+            id=request.id,
+            job=request.job,
+            created=started,
+            nodes=tuple(image.node for image in images),
+            digest=digest,
+            size=sum(image.tree.size for image in images),
+            stored_bytes=sum(image.tree.stored_bytes for image in images),
+        )
+        operation.journal.step("commit", None, started, Done())
+        operation.journal.add(CheckpointCommitted(checkpoint=checkpoint))
+        operation.journal.flush()
+        return manifest
+
+    async def _kill(self, saga: Saga, before: Reading) -> None:
+        operation, limits = self._operation, saga.attempt.limits
+        # The ledger should know of the checkpoint before the job is gone, but is not worth a long pause.
+        with suppress(TimeoutError):
+            await workflow.wait_condition(lambda: operation.journal.written, timeout=limits.lease_seconds)
+        if operation.request.kind == "checkpoint":
+            operation.journal.add(
+                BandwidthMeasured(bandwidth=compare(before, Reading(), limits.degraded_below))
+            )
+        if silent := await dismiss(
+            saga, "stopped", Patience(limits.step_seconds, limits.step_seconds, tries=0)
+        ):
+            raise RankLost(
+                f"checkpoint {operation.request.id} is committed, but the job could not be stopped on "
+                f"{', '.join(silent)}. Stop it with `ranksnap kill {operation.request.job}` before restoring."
+            )
+
+
+def running_keepers(job: Job) -> dict[str, str]:
+    if not job.live:
+        raise Refused(f"job {job.name} is not running: it is {job.state}.")
+    if len(job.members) < job.size:
+        nodes = ", ".join(member.node for member in job.members)
+        raise Refused(
+            f"only {len(job.members)} of the {job.size} nodes of job {job.name} have joined ({nodes}). "
+            "Start `ranksnap run` on the others."
+        )
+    if gone := [member.node for member in job.members if member.left]:
+        raise Refused(f"job {job.name} has already ended on {', '.join(gone)}, so it cannot be saved whole.")
+    return {member.node: member.keeper for member in job.members}
+
+
+async def _quiesce(saga: Saga) -> None:
+    """Rounds go on until the ranks agree on a cut. A node with nothing to agree on locks in the first."""
+    deadline = workflow.now() + timedelta(seconds=saga.attempt.limits.gpu_lock_seconds)
+    waiting, order = list(saga.calls), CutRound()
+    while waiting:
+        results = await saga.step_each(Node.quiesce, dict.fromkeys(waiting, order), undo=Node.unlock)
+        waiting = [node for node, result in zip(waiting, results, strict=True) if not result.locked]
+        reports = [result.cut for result in results]
+        order = CutRound(number=order.number + 1, peers=(cut.lagging(reports),), agreed=cut.agreed(reports))
+        if not order.agreed and workflow.now() >= deadline:
+            raise NotQuiet(f"the ranks found no common point to stop at: {cut.obstacles(reports)}")
+
+
+async def _resume(saga: Saga) -> None:
+    """A keeper refuses this once its lease has run out, so a dump counts only if every lease held."""
+    tables = tables_of(await saga.step(Node.reregister, Nothing())) if saga.exchange_after else IdTables()
+    await saga.step(Node.resume, tables)
+    saga.settle()
+    saga.operation.held = None

@@ -1,0 +1,107 @@
+"""The small workflows: a node's reports, removing a checkpoint, and collecting logs."""
+
+import asyncio
+from contextlib import suppress
+from datetime import timedelta
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ActivityError, ApplicationError
+
+from ranksnap.activities.connection import node_queue
+from ranksnap.activities.node import Node
+from ranksnap.activities.server import Server
+from ranksnap.model.errors import RanksnapError, Refused
+from ranksnap.model.events import CheckpointRemoved, NewEvent
+from ranksnap.model.ids import workflow_id
+from ranksnap.model.operation import OperationRequest
+from ranksnap.model.steps import LogOrder
+from ranksnap.workflows.calls import explain, on_server
+
+_JOIN_TRIES = 4
+_DROP_SECONDS = 5.0
+
+
+def _failure(error: RanksnapError) -> ApplicationError:
+    return ApplicationError(str(error), type=type(error).__name__, non_retryable=True)
+
+
+@workflow.defn(name="report")
+class ReportWorkflow:
+    """Takes an event from an agent, which has no way to the database of its own."""
+
+    @workflow.run
+    async def run(self, event: NewEvent) -> None:
+        for tries_left in reversed(range(_JOIN_TRIES)):
+            try:
+                return await on_server(Server.record_report, event)
+            except RanksnapError as error:
+                if not (tries_left and isinstance(error, Refused)):
+                    raise _failure(error) from None
+            await workflow.sleep(0.5)  # the end of the job's last copy may be on its way
+        return None
+
+
+@workflow.defn(name="remove")
+class RemoveWorkflow:
+    @workflow.run
+    async def run(self, event: NewEvent) -> None:
+        assert isinstance(event.body, CheckpointRemoved)
+        try:
+            await on_server(Server.record_removal, event)
+            await _drop(event.job, event.body.checkpoint, patience=60)
+        except RanksnapError as error:
+            raise _failure(error) from None
+
+
+@workflow.defn(name="drop")
+class DropWorkflow:
+    """Frees what the store holds of a checkpoint, however long the store is away."""
+
+    @workflow.run
+    async def run(self, checkpoint: str) -> None:
+        try:
+            await on_server(Server.drop, checkpoint)
+        except RanksnapError as error:
+            raise _failure(error) from None
+
+
+def drop_id(job: str, checkpoint: str) -> str:
+    return f"{workflow_id(job, checkpoint)}/drop"
+
+
+async def drop_in_background(request: OperationRequest) -> None:
+    await _drop(request.job, request.id, _DROP_SECONDS)
+
+
+async def _drop(job: str, checkpoint: str, patience: float) -> None:
+    child = await workflow.start_child_workflow(
+        DropWorkflow.run,
+        checkpoint,
+        id=drop_id(job, checkpoint),
+        parent_close_policy=workflow.ParentClosePolicy.ABANDON,
+    )
+    with suppress(TimeoutError):
+        await workflow.wait_condition(child.done, timeout=patience)
+
+
+@workflow.defn(name="logs")
+class LogsWorkflow:
+    @workflow.run
+    async def run(self, orders: list[tuple[str, LogOrder]]) -> list[str | None]:
+        """Returns, for each order, why it failed."""
+        return list(await asyncio.gather(*(self._export(node, order) for node, order in orders)))
+
+    async def _export(self, node: str, order: LogOrder) -> str | None:
+        try:
+            await workflow.execute_activity_method(
+                Node.export_log,
+                order,
+                task_queue=node_queue(node),
+                schedule_to_start_timeout=timedelta(seconds=10),
+                start_to_close_timeout=timedelta(seconds=30),
+                retry_policy=RetryPolicy(maximum_attempts=1),
+            )
+        except ActivityError as error:
+            return str(explain(error, f"the agent on {node}"))
+        return None

@@ -1,0 +1,87 @@
+"""An operation's events, on their way to the ledger.
+
+They wait in the workflow's state until it flushes them. So the pause holds no ledger write, and neither
+a step nor an undo needs PostgreSQL: what happens while it is away is recorded when it is back.
+"""
+
+import asyncio
+from datetime import datetime
+from typing import Literal
+
+from temporalio import workflow
+
+from ranksnap.activities.server import Server
+from ranksnap.model.errors import RanksnapError
+from ranksnap.model.events import EventBody, NewEvent, StepEnded
+from ranksnap.model.operation import OperationRequest
+from ranksnap.model.steps import Done
+from ranksnap.workflows.calls import on_server
+
+_BATCH = 200
+
+
+class Journal:
+    def __init__(self, request: OperationRequest) -> None:
+        self._request = request
+        self._made = 0
+        self._waiting: list[NewEvent] = []
+        self._due = 0
+        self._writer: asyncio.Task[None] | None = None
+
+    def event(self, body: EventBody) -> NewEvent:
+        request = self._request
+        self._made += 1
+        return NewEvent(
+            key=f"{request.id}/{self._made}",
+            job=request.job,
+            operation=request.id,
+            time=workflow.now(),
+            actor=request.actor,
+            trace_id=request.trace_id,
+            body=body,
+        )
+
+    def add(self, body: EventBody) -> None:
+        self.relay(self.event(body))
+
+    def relay(self, event: NewEvent) -> None:
+        """Adds an event that was made elsewhere, and may reach the ledger by another way too."""
+        self._waiting.append(event)
+
+    def step(
+        self,
+        step: str,
+        node: str | None,
+        started: datetime,
+        result: Done | RanksnapError,
+        *,
+        undo: bool = False,
+    ) -> None:
+        kind: Literal["step_completed", "step_skipped", "step_failed", "step_undone", "step_undo_failed"]
+        if isinstance(result, RanksnapError):
+            kind, result = "step_undo_failed" if undo else "step_failed", Done(note=str(result))
+        else:
+            kind = "step_undone" if undo else "step_skipped" if result.skipped else "step_completed"
+        seconds = (workflow.now() - started).total_seconds()
+        details = {"note": result.note, "gpus": result.gpus}
+        self.add(StepEnded(type=kind, step=step, node=node, started=started, seconds=seconds, **details))
+
+    def flush(self) -> None:
+        """Starts writing what has been added so far, and does not wait."""
+        self._due = len(self._waiting)
+        if self._due and (self._writer is None or self._writer.done()):
+            self._writer = asyncio.create_task(self._write())
+
+    @property
+    def written(self) -> bool:
+        """Whether all that was flushed is in the ledger."""
+        return self._due == 0
+
+    async def _write(self) -> None:
+        while batch := self._waiting[: min(self._due, _BATCH)]:
+            try:
+                await on_server(Server.record, batch)
+            except RanksnapError as error:
+                workflow.logger.error("the ledger refused %d events: %s", len(batch), error)
+            del self._waiting[: len(batch)]
+            self._due -= len(batch)

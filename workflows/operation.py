@@ -1,0 +1,96 @@
+"""What all operations share: admission, cancellation, the lease's query, and the final event."""
+
+import asyncio
+from datetime import datetime
+
+from temporalio import workflow
+from temporalio.exceptions import ApplicationError
+
+from ranksnap.activities.renewal import HOLDING_QUERY
+from ranksnap.activities.server import Server
+from ranksnap.model.errors import RankLost, RanksnapError
+from ranksnap.model.events import OperationFinished, OperationRequested
+from ranksnap.model.operation import OperationRequest, Outcome
+from ranksnap.model.steps import Admission, Attempt
+from ranksnap.workflows.calls import Cancelled, on_server
+from ranksnap.workflows.journal import Journal
+
+
+class Operation:
+    request: OperationRequest
+    admission: Admission
+    journal: Journal
+
+    def __init__(self) -> None:
+        self.cancelled = False
+        self.touched = False
+        """Whether any step has run that has an undo."""
+        self.held: int | None = None
+        """The number of the attempt whose leases may be renewed."""
+        self.warnings: list[str] = []
+        self.pause_seconds: float | None = None
+        self.released: datetime | None = None
+        """When a restored job began to run."""
+        self._attempts = 0
+
+    @workflow.query(name=HOLDING_QUERY)
+    def holding(self) -> int | None:
+        return self.held
+
+    def next_attempt(self, max_pause_seconds: float | None = None) -> Attempt:
+        self._attempts += 1
+        return Attempt(
+            job=self.request.job,
+            operation=self.request.id,
+            actor=self.request.actor,
+            position=self.admission.position,
+            number=self._attempts,
+            limits=self.admission.limits,
+            max_pause_seconds=max_pause_seconds,
+        )
+
+    def check_cancelled(self) -> None:
+        if self.cancelled:
+            raise Cancelled
+
+    async def perform(self) -> None:
+        raise NotImplementedError
+
+    async def conduct(self, request: OperationRequest) -> OperationFinished:
+        """A cancellation only sets a flag, which the steps look at.
+
+        So it cannot interrupt an undo, nor be lost when it meets an activity that is just completing.
+        """
+        self.request, self.journal = request, Journal(request)
+        work = asyncio.create_task(self._finish())
+        while not work.done():
+            try:
+                await asyncio.shield(work)
+            except asyncio.CancelledError:
+                self.cancelled = True
+        finished = work.result()
+        if finished.outcome == "succeeded":
+            return finished
+        if self.cancelled and finished.outcome != "failed":
+            raise asyncio.CancelledError
+        raise ApplicationError(finished.error or "", type=finished.outcome, non_retryable=True)
+
+    async def _finish(self) -> OperationFinished:
+        outcome: Outcome = "succeeded"
+        cause = None
+        try:
+            requested = self.journal.event(OperationRequested(request=self.request))
+            self.admission = await on_server(Server.admit, requested)
+            await self.perform()
+        except RanksnapError as error:
+            undone = self.touched or isinstance(error, Cancelled)
+            outcome = "failed" if isinstance(error, RankLost) else "rolled_back" if undone else "refused"
+            cause = str(error)
+        warnings = tuple(dict.fromkeys(self.warnings))
+        finished = OperationFinished(
+            outcome=outcome, error=cause, warnings=warnings, pause_seconds=self.pause_seconds
+        )
+        self.journal.add(finished)
+        self.journal.flush()
+        await workflow.wait_condition(lambda: self.journal.written)
+        return finished

@@ -1,0 +1,123 @@
+"""Restoring a checkpoint."""
+
+from collections.abc import Mapping, Sequence
+
+from temporalio import workflow
+
+from ranksnap.activities.node import Node
+from ranksnap.activities.server import Server
+from ranksnap.model.errors import RanksnapError, Refused
+from ranksnap.model.events import JobRestored, OperationFinished
+from ranksnap.model.host import Footprint
+from ranksnap.model.job import Member
+from ranksnap.model.manifest import Manifest
+from ranksnap.model.operation import OperationRequest
+from ranksnap.model.placement import choose_targets, move_addresses, outside_connections
+from ranksnap.model.steps import Nothing, Placement, Target, TargetChecked
+from ranksnap.workflows import bandwidth
+from ranksnap.workflows.calls import on_server
+from ranksnap.workflows.operation import Operation
+from ranksnap.workflows.saga import Saga, tables_of
+
+_MANIFEST_TRIES = 3
+
+
+@workflow.defn(name="restore")
+class RestoreWorkflow(Operation):
+    @workflow.run
+    async def run(self, request: OperationRequest) -> OperationFinished:
+        return await self.conduct(request)
+
+    async def perform(self) -> None:
+        assert self.admission.checkpoint
+        await self._demand_gone()
+        manifest = await on_server(Server.read_manifest, self.admission.checkpoint, _MANIFEST_TRIES)
+        await restore(self, manifest, self.request.node_map, self.request.gpu_map)
+
+    async def _demand_gone(self) -> None:
+        """Two copies never run at once. The ledger may not yet have heard of an exit, so nodes are asked."""
+        job = self.admission.job
+        saga = Saga(self, {member.node: member.keeper for member in job.live})
+        try:
+            found = dict(zip(saga.calls, await saga.step(Node.check_gone, Nothing()), strict=True))
+        except RanksnapError as error:
+            self.check_cancelled()
+            hint = f"If you know that job {job.name} is gone there, say so with `ranksnap kill --force`."
+            raise Refused(f"{error}. {hint}") from None
+        if running := [node for node, presence in found.items() if not presence.departure]:
+            raise Refused(
+                f"job {job.name} is still running on {', '.join(running)}. "
+                f"Stop it first, with `ranksnap kill {job.name}` or `ranksnap checkpoint {job.name} --stop`."
+            )
+        for presence in found.values():
+            assert presence.departure
+            self.journal.relay(presence.departure)
+
+
+async def check_targets(
+    saga: Saga, footprints: Sequence[Footprint], gpu_map: Mapping[str, str], replaces: Mapping[str, str]
+) -> list[TargetChecked]:
+    """`footprints` are in the order of the saga's nodes."""
+    known = {gpu.uuid for footprint in footprints for gpu in footprint.gpu.gpus}
+    if unknown := [uuid for uuid in gpu_map if uuid not in known]:
+        raise Refused(f"--gpu-map names {', '.join(unknown)}, which none of the job's nodes had.")
+    targets = {
+        node: Target(footprint=footprint, gpu_map=dict(gpu_map), replaces=replaces.get(node))
+        for node, footprint in zip(saga.calls, footprints, strict=True)
+    }
+    return await saga.step_each(Node.check_target, targets)
+
+
+async def restore(
+    operation: Operation, manifest: Manifest, node_map: Mapping[str, str], gpu_map: Mapping[str, str]
+) -> None:
+    targets = choose_targets([image.node for image in manifest.images], node_map).values()
+    footprints = [image.footprint for image in manifest.images]
+    keepers = {node: workflow.uuid4().hex[-16:] for node in targets}
+    journal = operation.journal
+
+    async with Saga(operation, keepers) as saga:
+        checked = await check_targets(saga, footprints, gpu_map, {})
+        journal.flush()
+        placements = dict(zip(targets, _place(manifest, checked), strict=True))
+        await saga.step_each(Node.fetch, placements, undo=Node.discard, transfer=True)
+        journal.flush()
+        tables = tables_of(await saga.step(Node.restore, Nothing()))
+
+        # No copy may run that the ledger does not know of.
+        users = (footprint.user for footprint in footprints)
+        members = (Member(node=n, keeper=keepers[n], user=u) for n, u in zip(targets, users, strict=True))
+        journal.add(JobRestored(checkpoint=manifest.id, members=tuple(members)))
+        journal.flush()
+        await saga.step(Node.connect, tables)
+        await workflow.wait_condition(lambda: journal.written or operation.cancelled)
+        await saga.step(Node.release, Nothing())
+
+    operation.released = workflow.now()
+    await saga.drop_images()
+    await bandwidth.verify(saga, manifest.bandwidth)
+
+
+def _place(manifest: Manifest, targets: Sequence[TargetChecked]) -> list[Placement]:
+    footprints = [image.footprint for image in manifest.images]
+    moves = [move_addresses(old.host, new.host) for old, new in zip(footprints, targets, strict=True)]
+    everyones = {old: new for own in moves for old, new in own.items()}
+    placements = []
+    for image, target, own, outside in zip(
+        manifest.images, targets, moves, outside_connections(footprints), strict=True
+    ):
+        # Several nodes can have one address, on a local bridge. A node's own then wins.
+        addresses = {
+            s.peer.ip: everyones[s.peer.ip]
+            for s in image.footprint.sockets
+            if s.peer and s.peer.ip in everyones
+        }
+        addresses |= {
+            address.ip: own.get(address.ip, address.ip) for address in image.footprint.host.addresses
+        }
+        placements.append(
+            Placement(
+                image=image, size=len(targets), addresses=addresses, outside=outside, gpu_map=target.gpu_map
+            )
+        )
+    return placements

@@ -1,0 +1,187 @@
+"""Runs each step on all nodes, and on any failure runs the undos in reverse."""
+
+import asyncio
+from collections.abc import Iterable, Mapping, Sequence
+from types import TracebackType
+from typing import Self, TypeVar
+
+from temporalio import workflow
+
+from ranksnap.activities.durable import step_name
+from ranksnap.activities.node import Node
+from ranksnap.model.errors import NotQuiet, RankLost, RanksnapError, Refused, StepError, Unavailable
+from ranksnap.model.steps import Call, Done, IdTables, Revived
+from ranksnap.workflows.calls import Cancelled, NodeStep, Patience, on_node
+from ranksnap.workflows.operation import Operation
+
+A = TypeVar("A")
+R = TypeVar("R", bound=Done)
+Undo = NodeStep[IdTables, Revived]
+
+_MOST_REASONS = 20
+
+
+class Saga:
+    """One attempt, on the nodes that `keepers` names."""
+
+    def __init__(
+        self, operation: Operation, keepers: Mapping[str, str], max_pause_seconds: float | None = None
+    ) -> None:
+        self.operation = operation
+        self.attempt = operation.next_attempt(max_pause_seconds)
+        self.calls = {node: Call(attempt=self.attempt, keeper=keeper) for node, keeper in keepers.items()}
+        self.exchange_after: Undo | None = None
+        """An undo after which all nodes must meet, to learn each other's new RDMA ids."""
+        self._undos: dict[str, Undo] = {}
+        self._running: dict[str, asyncio.Task[None]] = {}
+        self._interruptible = False
+        self._pauses: list[float] = []
+
+    async def __aenter__(self) -> Self:
+        self.operation.held = self.attempt.number
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.operation.held = None
+        troubles = await self._compensate() if isinstance(error, RanksnapError) else []
+        if self._pauses:
+            self.operation.pause_seconds = (self.operation.pause_seconds or 0.0) + max(self._pauses)
+        if troubles:
+            raise RankLost(_listed([str(error), *(t for t in troubles if t not in str(error))]))
+
+    async def step(self, step: NodeStep[A, R], argument: A, *, undo: Undo | None = None) -> list[R]:
+        """A barrier. The results are in the order of the nodes."""
+        return await self.step_each(step, dict.fromkeys(self.calls, argument), undo=undo)
+
+    async def step_each(
+        self,
+        step: NodeStep[A, R],
+        arguments: Mapping[str, A],
+        *,
+        undo: Undo | None = None,
+        transfer: bool = False,
+    ) -> list[R]:
+        """With an undo to run, the first failure ends the wait. With none, every reason is collected."""
+        operation, limits = self.operation, self.attempt.limits
+        operation.check_cancelled()
+        if undo:
+            self._undos.setdefault(step_name(step), undo)
+            operation.touched = True
+        patience = Patience.transfer(limits) if transfer else Patience.step(limits)
+        self._interruptible = transfer
+        results: dict[str, R] = {}
+        failed: dict[str, RanksnapError] = {}
+
+        async def run(node: str) -> None:
+            result = await self.attempt_on(node, step, arguments[node], patience)
+            if isinstance(result, RanksnapError):
+                failed[node] = result
+            else:
+                results[node] = result
+
+        self._running = {node: asyncio.create_task(run(node)) for node in arguments}
+        await workflow.wait_condition(
+            lambda: (
+                len(results) + len(failed) == len(arguments)
+                or bool(self._undos and (failed or operation.cancelled))
+            )
+        )
+        if failed:
+            raise combine(step_name(step), failed)
+        if len(results) < len(arguments):
+            raise Cancelled
+        return [results[node] for node in arguments]
+
+    async def attempt_on(
+        self, node: str, step: NodeStep[A, R], argument: A, patience: Patience, undoes: str | None = None
+    ) -> R | RanksnapError:
+        """Runs one step on one node, and journals how it ended."""
+        started = workflow.now()
+        result: R | RanksnapError
+        try:
+            result = await on_node(node, step, self.calls[node], argument, patience)
+        except RanksnapError as error:
+            result = error
+        self.operation.journal.step(undoes or step_name(step), node, started, result, undo=bool(undoes))
+        if isinstance(result, Done):
+            self.operation.warnings += result.warnings
+        if seconds := getattr(result, "pause_seconds", None):
+            self._pauses.append(seconds)
+        return result
+
+    def settle(self) -> None:
+        """The steps so far stand, or have been undone by a later one."""
+        self._undos.clear()
+
+    async def drop_images(self) -> None:
+        """Frees the nodes' disks. An agent that misses this does it when it next tidies up."""
+        patience = Patience.step(self.attempt.limits)
+        drops = (
+            on_node(node, Node.drop_image, call, IdTables(), patience) for node, call in self.calls.items()
+        )
+        await asyncio.gather(*drops, return_exceptions=True)
+
+    async def _compensate(self) -> list[str]:
+        """Each node goes at its own pace, so that one which is gone does not keep the others paused."""
+        if self._interruptible:
+            for task in self._running.values():
+                task.cancel()
+        tables: dict[str, Revived | None] = {}
+        troubles = await asyncio.gather(*(self._undo_on(node, tables) for node in self.calls))
+        return [trouble for own in troubles for trouble in own]
+
+    async def _undo_on(self, node: str, revived: dict[str, Revived | None]) -> list[str]:
+        limits = self.attempt.limits
+        if node in self._running:
+            await workflow.wait([self._running[node]])
+        troubles, tables = [], IdTables()
+        for step, undo in reversed(self._undos.items()):
+            result = await self.attempt_on(node, undo, tables, Patience.undo(limits), undoes=step)
+            if isinstance(result, RankLost):
+                troubles.append(str(result))
+            elif isinstance(result, RanksnapError):
+                revived[node] = None
+                return [*troubles, _unconfirmed(step, node, result, limits.lease_seconds)]
+            if undo is self.exchange_after:
+                revived[node] = result if isinstance(result, Revived) else None
+                await workflow.wait_condition(lambda: len(revived) == len(self.calls))
+                tables = tables_of(filter(None, revived.values()))
+        return troubles
+
+
+def _unconfirmed(step: str, node: str, error: RanksnapError, lease: float) -> str:
+    when = f"within {lease:g} s, if the node is up" if isinstance(error, Unavailable) else "as soon as it can"
+    return f"cannot confirm that {step} was undone on {node}: {error}. The job's keeper undoes it {when}."
+
+
+def tables_of(results: Iterable[Revived]) -> IdTables:
+    return IdTables(tables=tuple(result.table for result in results if result.table))
+
+
+def combine(step: str, failures: Mapping[str, RanksnapError]) -> RanksnapError:
+    """One error for a step's failures, of the gravest kind among them."""
+    kinds = {type(error) for error in failures.values()}
+    kind = (
+        RankLost
+        if RankLost in kinds
+        else next(iter(kinds))
+        if kinds in ({NotQuiet}, {Refused})
+        else StepError
+    )
+    return kind(
+        _listed(
+            [
+                line if isinstance(error, Refused) else f"{step} failed on {node}: {line}"
+                for node, error in failures.items()
+                for line in str(error).splitlines()
+            ]
+        )
+    )
+
+
+def _listed(reasons: Sequence[str]) -> str:
+    unique = list(dict.fromkeys(reasons))
+    more = [f"and {len(unique) - _MOST_REASONS} more."] if len(unique) > _MOST_REASONS else []
+    return "\n".join(unique[:_MOST_REASONS] + more)

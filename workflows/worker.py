@@ -1,0 +1,87 @@
+"""The server's worker, which runs the workflows, and its watch for those that were terminated."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+
+from temporalio.client import Client
+from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.worker import UnsandboxedWorkflowRunner, Worker
+
+from ranksnap.activities.connection import SERVER_QUEUE, keep_working
+from ranksnap.activities.durable import activities_of
+from ranksnap.activities.server import Server
+from ranksnap.ledger import Ledger
+from ranksnap.model.errors import RanksnapError
+from ranksnap.model.events import NewEvent, OperationFinished
+from ranksnap.model.operation import Operation
+from ranksnap.settings import Settings
+from ranksnap.storage import Store
+from ranksnap.workflows import housekeeping
+from ranksnap.workflows.checkpoint import CheckpointWorkflow
+from ranksnap.workflows.client import answered, is_running
+from ranksnap.workflows.kill import KillWorkflow
+from ranksnap.workflows.migrate import MigrateWorkflow
+from ranksnap.workflows.restore import RestoreWorkflow
+
+log = logging.getLogger(__name__)
+
+WORKFLOWS = (
+    *(CheckpointWorkflow, RestoreWorkflow, MigrateWorkflow, KillWorkflow),
+    *(housekeeping.ReportWorkflow, housekeeping.RemoveWorkflow, housekeeping.DropWorkflow),
+    housekeeping.LogsWorkflow,
+)
+_RECONCILE_SECONDS = 5.0
+
+
+async def serve(client: Client, ledger: Ledger, store: Store, settings: Settings) -> None:
+    def worker(connected: Client) -> Worker:
+        return Worker(
+            connected,
+            task_queue=SERVER_QUEUE,
+            workflows=WORKFLOWS,
+            activities=activities_of(Server(settings, store, ledger)),
+            # The sandbox imports the code anew for each run. Replayed histories guard determinism.
+            workflow_runner=UnsandboxedWorkflowRunner(),
+            # So that another server takes over well within a lease.
+            sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
+        )
+
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(keep_working(settings, store, worker))
+        tasks.create_task(_reconcile(client, ledger))
+
+
+async def _reconcile(client: Client, ledger: Ledger) -> None:
+    """Closes operations whose workflow is gone without a last event, so that their jobs are free again."""
+    while True:
+        await asyncio.sleep(_RECONCILE_SECONDS)
+        try:
+            for operation in await ledger.open_operations():
+                if not await is_running(client, operation.job, operation.id):
+                    await _close(client, ledger, await ledger.operation(operation.id))
+        except RanksnapError as error:
+            log.info("cannot look for terminated workflows: %s", error)
+
+
+async def _close(client: Client, ledger: Ledger, operation: Operation) -> None:
+    if operation.state != "running":
+        return
+    request = await ledger.request(operation.id)
+    # With --stop, a manifest that the ledger never heard of may be all that is left of the job.
+    if request.kind == "checkpoint" and not request.stop and not operation.checkpoint:
+        with suppress(WorkflowAlreadyStartedError):
+            async with answered(client):
+                name = housekeeping.drop_id(operation.job, operation.id)
+                await client.start_workflow(
+                    housekeeping.DropWorkflow.run, operation.id, id=name, task_queue=SERVER_QUEUE
+                )
+    body = OperationFinished(
+        outcome="failed",
+        error="its workflow was terminated. Each node undoes its steps when its lease ends; check the job.",
+    )
+    key, now = f"{operation.id}/terminated", datetime.now(UTC)
+    await ledger.append(
+        [NewEvent(key=key, job=operation.job, operation=operation.id, time=now, actor="server", body=body)]
+    )
