@@ -6,12 +6,11 @@ import hashlib
 import json
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import quote
 
 from temporalio.client import Client
-from temporalio.service import RPCError
 
 from ranksnap import telemetry
 from ranksnap.api.schemas import LinkedOperation
@@ -20,10 +19,9 @@ from ranksnap.model.errors import BadUsage, NotFound, Refused, Unavailable
 from ranksnap.model.ids import new_operation_id
 from ranksnap.model.operation import Kind, Operation, OperationRequest
 from ranksnap.settings import Settings
-from ranksnap.workflows.client import Operations, workflow_id
+from ranksnap.workflows.client import Operations, answered, workflow_id
 
-_ADMISSION_SECONDS = 5
-_TEMPORAL_SECONDS = 4
+_ADMISSION_SECONDS = 8
 _POLL_SECONDS = 0.15
 _POLLS_PER_CHECK = 20
 
@@ -37,13 +35,8 @@ class Backend:
     migrated: bool = False
 
     async def check_temporal(self) -> None:
-        try:
-            async with asyncio.timeout(_TEMPORAL_SECONDS):
-                await self.temporal.service_client.check_health(timeout=timedelta(seconds=_TEMPORAL_SECONDS))
-        except (RPCError, RuntimeError, TimeoutError) as error:
-            raise Unavailable(
-                f"cannot reach Temporal at {self.settings.temporal}. Check that it is running."
-            ) from error
+        async with answered(self.temporal):
+            await self.temporal.service_client.check_health()
 
     def linked(self, operation: Operation) -> LinkedOperation:
         link = None

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Header, Query, Response
 from fastapi.responses import StreamingResponse
-from pydantic import AwareDatetime
+from pydantic import AwareDatetime, ConfigDict
 
 from ranksnap.api import problems
 from ranksnap.api.access import ADMIN, Admin, Operator, Reader, Served
@@ -62,6 +62,9 @@ _Start = Annotated[_Starter, Depends()]
 
 
 class _EventQuery(EventFilter):
+    # A misspelt filter must not pass for a search that matched everything.
+    model_config = ConfigDict(extra="forbid", defer_build=False)
+
     cursor: _Position = None
     limit: _Limit = 100
 

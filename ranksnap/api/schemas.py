@@ -19,7 +19,7 @@ _Pause = Annotated[float, Field(gt=0, le=86_400, allow_inf_nan=False)]
 
 class _Body(Record):
     # A misspelt `stop` or `dry_run` must not pass for its default.
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", defer_build=False)
 
 
 class NewCheckpoint(_Body):

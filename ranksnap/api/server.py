@@ -70,13 +70,15 @@ async def serve(
             http.should_exit = True
 
     migration = asyncio.create_task(_migrate(backend))
-    migration.add_done_callback(stop_on_failure)
     # The worker does not wait for the database: a rollback must be able to go on without it.
-    working = asyncio.create_task(_work(backend, store))
+    working = asyncio.create_task(worker.serve(temporal, ledger, store, settings))
+    for task in (migration, working):
+        task.add_done_callback(stop_on_failure)
     try:
         await http.serve([listener])
-        if migration.done():
-            migration.result()
+        for task in (migration, working):
+            if task.done():
+                task.result()
     finally:
         migration.cancel()
         working.cancel()
@@ -115,17 +117,3 @@ async def _migrate(backend: Backend) -> None:
             if said != (said := str(error)):
                 _log.warning("%s", error)
             await asyncio.sleep(_RETRY_SECONDS)
-
-
-async def _work(backend: Backend, store: Store) -> None:
-    said = None
-    while True:
-        try:
-            await backend.check_temporal()
-            await worker.serve(backend.temporal, backend.ledger, store, backend.settings)
-        except Exception as error:
-            if said != (said := str(error)):
-                _log.warning(
-                    "the worker will start again: %s", error, exc_info=not isinstance(error, Unavailable)
-                )
-        await asyncio.sleep(_RETRY_SECONDS)

@@ -114,7 +114,7 @@ def _summary(body: ev.EventBody) -> str:
             note = f": {body.note}" if body.note else ""
             return f"{body.step} on {body.node or 'server'}, {body.seconds:.2f} s{note}"
         case ev.CheckpointCommitted():
-            return f"{body.checkpoint.id}, {size(body.checkpoint.size)}, {size(body.checkpoint.stored_bytes)} new"
+            return f"{body.checkpoint.id}, {size(body.checkpoint.size)}"
         case ev.CheckpointRemoved():
             return body.checkpoint
         case ev.JobRestored():

@@ -52,6 +52,6 @@ def pairs(texts: list[str] | None, option: str) -> dict[str, str]:
 
 
 def _span(text: str) -> float | None:
-    if not text or _SPAN.sub("", text):
+    if not 0 < len(text) <= 40 or _SPAN.sub("", text):
         return None
     return sum(float(number) * _UNITS[unit] for number, unit in _SPAN.findall(text))

@@ -13,7 +13,7 @@ def op(number):
 
 
 def event(body, operation=None, job="train", **fields):
-    fields = {"key": secrets.token_hex(8), "time": datetime.now(UTC), "actor": "ada"} | fields
+    fields = {"key": secrets.token_hex(8), "time": datetime.now(UTC), "actor": "research"} | fields
     return ev.NewEvent(job=job, operation=operation, body=body, **fields)
 
 

@@ -78,7 +78,7 @@ async def test_a_job_can_be_seen_as_it_was(ledger, history):
 
 
 async def test_the_database_rejects_changes_to_events(sql, history):
-    for statement in ("UPDATE events SET actor = 'eve'", "DELETE FROM events", "TRUNCATE events"):
+    for statement in ("UPDATE events SET actor = 'other'", "DELETE FROM events", "TRUNCATE events"):
         with pytest.raises(asyncpg.InsufficientPrivilegeError, match="append-only"):
             await sql.execute(statement)
 
@@ -86,7 +86,7 @@ async def test_the_database_rejects_changes_to_events(sql, history):
 @pytest.mark.parametrize(
     ("statement", "fault"),
     [
-        ("UPDATE events SET actor = 'eve' WHERE position = 3", "event 3 does not match"),
+        ("UPDATE events SET actor = 'other' WHERE position = 3", "event 3 does not match"),
         ("UPDATE events SET body = replace(body, 'n1', 'n9') WHERE position = 4", "event 4 does not match"),
         ("DELETE FROM events WHERE position = 5", "event 5 was removed"),
         ("DELETE FROM events WHERE position > 9", "events 10 to 11 were removed"),
@@ -114,7 +114,7 @@ async def test_a_head_kept_elsewhere_exposes_a_chain_that_was_forged_whole(ledge
     kept = (await ledger.audit.verify()).head
     await ledger.append([f.joined("n1", job="later")])
     assert (await ledger.audit.verify(kept)).intact
-    await sql.execute("ALTER TABLE events DISABLE TRIGGER append_only; UPDATE events SET actor = 'eve'")
+    await sql.execute("ALTER TABLE events DISABLE TRIGGER append_only; UPDATE events SET actor = 'other'")
     digest = ""
     for row in await sql.fetch("SELECT * FROM events ORDER BY position"):
         digest = log.digest(digest, row)
@@ -174,8 +174,8 @@ async def act_at_random(ledger, seed, turns):
                 case 6:
                     await ledger.remove_checkpoint(f.removed(number, job=job))
                 case 7:
-                    await ledger.tokens.create(node, "reader", "ada")
-                    await ledger.tokens.revoke(other, "ada")
+                    await ledger.tokens.create(node, "reader", "research")
+                    await ledger.tokens.revoke(other, "research")
                 case _:
                     await ledger.append([f.finished(n, job=job) for n in operations[job][-4:]])
 

@@ -45,7 +45,7 @@ async def test_joining_is_idempotent_and_never_makes_a_second_copy(ledger):
     for event, cause in [
         (f.joined("n1", keeper="other"), "already joined"),
         (f.joined("n2", size=3), "--nodes 2, not 3"),
-        (f.joined("n2", user="eve"), "belongs to"),
+        (f.joined("n2", user="other"), "belongs to"),
     ]:
         with pytest.raises(Refused, match=cause):
             await ledger.join(event)
@@ -93,7 +93,7 @@ async def test_an_operation_gathers_its_events_once_and_its_first_end_stands(led
     operation = await ledger.operation(f.op(1))
     assert [step.state for step in operation.steps] == ["completed", "undo_failed"]
     assert (operation.state, operation.pause_seconds, operation.stored_bytes) == ("succeeded", 1.5, 1024)
-    assert (operation.actor, operation.trace_id) == ("ada", "t" * 32)
+    assert (operation.actor, operation.trace_id) == ("research", "t" * 32)
     assert (await ledger.job("train")).operation is None
     assert await ledger.open_operations() == []
     assert (await types(ledger)).count("operation_finished") == 1

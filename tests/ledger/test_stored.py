@@ -1,0 +1,63 @@
+"""Logs that earlier releases wrote. A fixture is never edited: a new schema version adds one."""
+
+import json
+from datetime import UTC, datetime
+from typing import get_args
+
+import asyncpg
+import pytest
+
+from ranksnap.ledger import log
+from ranksnap.model.audit import EventFilter, EventType
+from ranksnap.model.events import EventBody
+from tests.ledger import facts as f
+from tests.ledger.stored import load, rows
+
+
+@pytest.fixture
+async def stored(ledger, database_url):
+    await load(database_url, version=1)
+
+
+def test_every_type_of_event_is_in_a_fixture_and_can_be_searched_for():
+    bodies = get_args(get_args(EventBody)[0])
+    types = {name for body in bodies for name in get_args(body.model_fields["type"].annotation)}
+    assert types == set(get_args(EventType)) == {row["type"] for row in rows(log.SCHEMA_VERSION)}
+
+
+@pytest.mark.parametrize("version", range(1, log.SCHEMA_VERSION + 1))
+async def test_a_stored_log_verifies_reads_back_whole_and_grows(ledger, database_url, version):
+    await load(database_url, version)
+    await ledger.join(f.joined("n1", job="later"))
+    assert (await ledger.audit.verify(rows(version)[-1]["digest"])).intact
+    events = (await ledger.audit.events(EventFilter(), limit=1000)).items
+    for row, event in zip(rows(version), events[:-1], strict=True):
+        assert set(json.loads(row["body"])) <= event.body.model_fields_set
+    assert (await ledger.job("train")).checkpoint == f.op(0xC3)
+
+
+async def test_the_views_answer_in_sql_and_are_all_that_a_reader_can_see(stored, sql):
+    await sql.execute("""
+        BEGIN; CREATE ROLE bi; GRANT USAGE ON SCHEMA audit TO bi;
+        GRANT SELECT ON ALL TABLES IN SCHEMA audit TO bi; SET LOCAL ROLE bi
+    """)
+    answers = {
+        "SELECT state FROM audit.jobs WHERE job = 'train'": "running",
+        "SELECT bandwidth_verdict FROM audit.operations WHERE kind = 'restore'": "comparable",
+        "SELECT node FROM audit.steps WHERE state = 'failed'": "n2",
+        "SELECT nodes FROM audit.checkpoints": ["n1", "n2"],
+        "SELECT locked FROM audit.gpu_locks WHERE released IS NULL": datetime(
+            2026, 3, 2, 9, 0, 2, tzinfo=UTC
+        ),
+        "SELECT body::text FROM audit.events WHERE type = 'token_created'": (
+            '{"name": "slurm", "role": "operator", "type": "token_created"}'
+        ),
+    }
+    assert {query: await sql.fetchval(query) for query in answers} == answers
+    with pytest.raises(asyncpg.InsufficientPrivilegeError):
+        await sql.execute("SELECT * FROM tokens")
+
+
+async def test_no_view_can_be_written_to(sql):
+    views = await sql.fetch("SELECT is_updatable FROM information_schema.views WHERE table_schema = 'audit'")
+    assert [view["is_updatable"] for view in views] == ["NO"] * 6
