@@ -1,6 +1,7 @@
 """The steps on a node's task queue. Each takes a `Call` and one argument, and may be repeated."""
 
 import asyncio
+import hashlib
 from typing import TypeVar
 
 from ranksnap import paths
@@ -19,6 +20,7 @@ from ranksnap.model.steps import (
     Drained,
     DrainReports,
     IdTables,
+    LaunchOrder,
     LogOrder,
     Nothing,
     Placement,
@@ -40,7 +42,7 @@ from ranksnap.node.criu_images import saved_footprint
 from ranksnap.node.gpu import Staging
 from ranksnap.node.image import Image
 from ranksnap.node.job_folder import JobFolder, Stay, departure_event
-from ranksnap.node.keeper_protocol import Census, LeaseState, UndoOrder
+from ranksnap.node.keeper_protocol import Census, LeaseState, RemoteLaunch, UndoOrder
 from ranksnap.node.streams import read_log
 from ranksnap.settings import Settings
 from ranksnap.storage import Store
@@ -178,7 +180,7 @@ class Node:
         await asyncio.to_thread(Image.of(call.attempt).remove)
         return Revived()
 
-    # Bandwidth and logs
+    # Bandwidth, logs and remote commands
 
     @durable
     async def sample_traffic(self, call: Call, order: WatchOrder) -> Watched:
@@ -199,6 +201,13 @@ class Node:
         if not folder.path.exists():
             raise NotFound("the node no longer has this log")
         await self._store.put_blob(order.blob, await asyncio.to_thread(read_log, folder.log))
+
+    @durable
+    async def launch(self, order: LaunchOrder) -> None:
+        data = await self._store.get_blob(order.blob)
+        if hashlib.sha256(data).hexdigest() != order.sha256:
+            raise StepError("the command was altered in the store")
+        await self._agent.launch_for(RemoteLaunch.model_validate_json(data))
 
     async def _step(self, call: Call, verb: str, argument: Record | None, result: type[R]) -> R:
         self._renewals.keep(call)

@@ -37,6 +37,8 @@ class Settings(BaseSettings):
     node: str = Field(default_factory=socket.gethostname)
     node_address: str | None = None
     """The address at which other nodes reach this one. By default, the one that leads to Temporal."""
+    remote_launch: bool = True
+    """Whether a user's job on another node may start its part on this one, as `ranksnap mpirun` does."""
 
     lease_seconds: float = Field(default=15.0, gt=0)
     gpu_lock_seconds: float = Field(default=10.0, gt=0)

@@ -1,6 +1,8 @@
 """The agent's worker, which runs a node's steps, and its link to the ledger."""
 
 import asyncio
+import hashlib
+import secrets
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -16,21 +18,24 @@ from ranksnap.activities.renewal import Renewals
 from ranksnap.model.errors import Refused, Unavailable
 from ranksnap.model.events import NewEvent
 from ranksnap.model.ids import check_name
+from ranksnap.model.steps import LaunchOrder
 from ranksnap.node.agent import Agent
 from ranksnap.node.image import Image
+from ranksnap.node.keeper_protocol import RemoteLaunch
 from ranksnap.settings import Settings
 from ranksnap.storage import Store
 from ranksnap.workflows.client import answered, is_running
-from ranksnap.workflows.housekeeping import ReportWorkflow
+from ranksnap.workflows.housekeeping import LaunchWorkflow, ReportWorkflow
 
 _TIDY_SECONDS = 30.0
+_LAUNCH_SECONDS = 70.0
 
 
 async def serve(settings: Settings) -> None:
     check_name(settings.node, "node name")
     store = Store(settings.store)
     client = await connect(settings, store)
-    agent = Agent(settings, partial(_report, client))
+    agent = Agent(settings, partial(_report, client), partial(_forward, client, store))
 
     def worker(connected: Client) -> Worker:
         return Worker(
@@ -60,6 +65,21 @@ async def _report(client: Client, event: NewEvent) -> None:
             raise
         except Exception:
             await asyncio.sleep(1)
+
+
+async def _forward(client: Client, store: Store, node: str, remote: RemoteLaunch) -> None:
+    token, data = secrets.token_hex(8), remote.model_dump_json().encode()
+    order = LaunchOrder(node=node, blob=f"launches/{token}/command", sha256=hashlib.sha256(data).hexdigest())
+    await store.put_blob(order.blob, data)
+    try:
+        async with answered(client, _LAUNCH_SECONDS):
+            name = f"{remote.launch.job}/launch-{token}"
+            deadline = timedelta(seconds=_LAUNCH_SECONDS)
+            await client.execute_workflow(
+                LaunchWorkflow.run, order, id=name, task_queue=SERVER_QUEUE, execution_timeout=deadline
+            )
+    finally:
+        await store.delete_blobs(f"launches/{token}")
 
 
 async def _tidy(client: Client) -> None:

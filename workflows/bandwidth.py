@@ -19,7 +19,8 @@ _LOOKS = 3
 
 async def measure(saga: Saga, step: str) -> Reading:
     """Counts every node's traffic, then probes pairs of nodes."""
-    patience = Patience(saga.attempt.limits.lease_seconds, _SECONDS)
+    limits = saga.attempt.limits
+    patience = Patience(limits.lease_seconds, min(limits.step_seconds, _SECONDS))
     nodes = list(saga.calls)
     servers = dict(zip(nodes[::2], [*nodes[1::2], nodes[0]], strict=False)) if len(nodes) > 1 else {}
     started = workflow.now()

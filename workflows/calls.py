@@ -74,14 +74,31 @@ async def on_node(node: str, step: NodeStep[A, R], call: Call, argument: A, pati
         raise explain(error, f"the agent on {node}") from None
 
 
-async def on_server(action: Callable[[Server, A], Coroutine[Any, Any, R]], argument: A, tries: int = 0) -> R:
+async def errand(node: str, action: Callable[[Node, A], Coroutine[Any, Any, R]], argument: A) -> R:
+    """For a short activity on a node that is no step of an operation. It is tried once."""
+    try:
+        return await workflow.execute_activity_method(
+            action,
+            argument,
+            task_queue=node_queue(node),
+            schedule_to_start_timeout=timedelta(seconds=15),
+            start_to_close_timeout=timedelta(seconds=45),
+            retry_policy=_retries(1),
+        )
+    except ActivityError as error:
+        raise explain(error, f"the agent on {node}") from None
+
+
+async def on_server(
+    action: Callable[[Server, A], Coroutine[Any, Any, R]], argument: A, tries: int = 0, seconds: float = 3600
+) -> R:
     """By default it is tried until the ledger or the store answers."""
     try:
         return await workflow.execute_activity_method(
             action,
             argument,
             task_queue=SERVER_QUEUE,
-            start_to_close_timeout=timedelta(hours=1),
+            start_to_close_timeout=timedelta(seconds=seconds),
             heartbeat_timeout=_SERVER_HEARTBEAT,
             retry_policy=_retries(tries),
         )

@@ -113,13 +113,14 @@ class Capture:
     async def _commit(self, images: list[NodeImage], before: Reading) -> Manifest:
         """The one decision. The store takes a manifest only if the checkpoint has not been dropped."""
         operation, request, started = self._operation, self._operation.request, workflow.now()
+        limits = operation.admission.limits
         operation.check_cancelled()
         manifest = Manifest(
             id=request.id, job=request.job, created=started, images=tuple(images), bandwidth=before
         )
         try:
             digest = await on_server(
-                Server.commit, manifest, Patience.transfer(operation.admission.limits).tries
+                Server.commit, manifest, Patience.transfer(limits).tries, limits.step_seconds
             )
         except RanksnapError as error:
             operation.journal.step("commit", None, started, error)

@@ -1,22 +1,19 @@
-"""The small workflows: a node's reports, removing a checkpoint, and collecting logs."""
+"""The small workflows: a node's reports, removing a checkpoint, logs, and remote commands."""
 
 import asyncio
 from contextlib import suppress
-from datetime import timedelta
 
 from temporalio import workflow
-from temporalio.common import RetryPolicy
-from temporalio.exceptions import ActivityError, ApplicationError
+from temporalio.exceptions import ApplicationError
 
-from ranksnap.activities.connection import node_queue
 from ranksnap.activities.node import Node
 from ranksnap.activities.server import Server
 from ranksnap.model.errors import RanksnapError, Refused
 from ranksnap.model.events import CheckpointRemoved, NewEvent
 from ranksnap.model.ids import workflow_id
 from ranksnap.model.operation import OperationRequest
-from ranksnap.model.steps import LogOrder
-from ranksnap.workflows.calls import explain, on_server
+from ranksnap.model.steps import LaunchOrder, LogOrder
+from ranksnap.workflows.calls import errand, on_server
 
 _JOIN_TRIES = 4
 _DROP_SECONDS = 5.0
@@ -94,14 +91,17 @@ class LogsWorkflow:
 
     async def _export(self, node: str, order: LogOrder) -> str | None:
         try:
-            await workflow.execute_activity_method(
-                Node.export_log,
-                order,
-                task_queue=node_queue(node),
-                schedule_to_start_timeout=timedelta(seconds=10),
-                start_to_close_timeout=timedelta(seconds=30),
-                retry_policy=RetryPolicy(maximum_attempts=1),
-            )
-        except ActivityError as error:
-            return str(explain(error, f"the agent on {node}"))
+            await errand(node, Node.export_log, order)
+        except RanksnapError as error:
+            return str(error)
         return None
+
+
+@workflow.defn(name="launch")
+class LaunchWorkflow:
+    @workflow.run
+    async def run(self, order: LaunchOrder) -> None:
+        try:
+            await errand(order.node, Node.launch, order)
+        except RanksnapError as error:
+            raise _failure(error) from None

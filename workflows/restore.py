@@ -6,7 +6,7 @@ from temporalio import workflow
 
 from ranksnap.activities.node import Node
 from ranksnap.activities.server import Server
-from ranksnap.model.errors import RanksnapError, Refused
+from ranksnap.model.errors import RankLost, RanksnapError, Refused, StepError
 from ranksnap.model.events import JobRestored, OperationFinished
 from ranksnap.model.host import Footprint
 from ranksnap.model.job import Member
@@ -72,30 +72,37 @@ async def restore(
     operation: Operation, manifest: Manifest, node_map: Mapping[str, str], gpu_map: Mapping[str, str]
 ) -> None:
     targets = choose_targets([image.node for image in manifest.images], node_map).values()
-    footprints = [image.footprint for image in manifest.images]
     keepers = {node: workflow.uuid4().hex[-16:] for node in targets}
-    journal = operation.journal
-
     async with Saga(operation, keepers) as saga:
-        checked = await check_targets(saga, footprints, gpu_map, {})
-        journal.flush()
-        placements = dict(zip(targets, _place(manifest, checked), strict=True))
-        await saga.step_each(Node.fetch, placements, undo=Node.discard, transfer=True)
-        journal.flush()
-        tables = tables_of(await saga.step(Node.restore, Nothing()))
-
-        # No copy may run that the ledger does not know of.
-        users = (footprint.user for footprint in footprints)
-        members = (Member(node=n, keeper=keepers[n], user=u) for n, u in zip(targets, users, strict=True))
-        journal.add(JobRestored(checkpoint=manifest.id, members=tuple(members)))
-        journal.flush()
-        await saga.step(Node.connect, tables)
-        await workflow.wait_condition(lambda: journal.written or operation.cancelled)
-        await saga.step(Node.release, Nothing())
-
+        try:
+            await _bring_back(saga, manifest, gpu_map)
+        except RankLost as error:
+            raise StepError(str(error)) from None  # only a copy was lost, and the checkpoint is still there
     operation.released = workflow.now()
     await saga.drop_images()
     await bandwidth.verify(saga, manifest.bandwidth)
+
+
+async def _bring_back(saga: Saga, manifest: Manifest, gpu_map: Mapping[str, str]) -> None:
+    operation, journal = saga.operation, saga.operation.journal
+    footprints = [image.footprint for image in manifest.images]
+    checked = await check_targets(saga, footprints, gpu_map, {})
+    journal.flush()
+    placements = dict(zip(saga.calls, _place(manifest, checked), strict=True))
+    await saga.step_each(Node.fetch, placements, undo=Node.discard, transfer=True)
+    journal.flush()
+    tables = tables_of(await saga.step(Node.restore, Nothing()))
+
+    # No copy may run that the ledger does not know of.
+    members = tuple(
+        Member(node=node, keeper=call.keeper, user=footprint.user)
+        for (node, call), footprint in zip(saga.calls.items(), footprints, strict=True)
+    )
+    journal.add(JobRestored(checkpoint=manifest.id, members=members))
+    journal.flush()
+    await saga.step(Node.connect, tables)
+    await workflow.wait_condition(lambda: journal.written or operation.cancelled)
+    await saga.step(Node.release, Nothing())
 
 
 def _place(manifest: Manifest, targets: Sequence[TargetChecked]) -> list[Placement]:

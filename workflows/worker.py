@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 WORKFLOWS = (
     *(CheckpointWorkflow, RestoreWorkflow, MigrateWorkflow, KillWorkflow),
     *(housekeeping.ReportWorkflow, housekeeping.RemoveWorkflow, housekeeping.DropWorkflow),
-    housekeeping.LogsWorkflow,
+    *(housekeeping.LogsWorkflow, housekeeping.LaunchWorkflow),
 )
 _RECONCILE_SECONDS = 5.0
 

@@ -15,6 +15,7 @@ from typing import Annotated
 import typer
 
 from ranksnap import paths
+from ranksnap.cli.options import AsJson
 from ranksnap.model.errors import BadUsage, RankLost, Refused, Unavailable
 from ranksnap.model.names import MAX_NODES, check_name
 from ranksnap.node import wire
@@ -26,38 +27,45 @@ _ENDINGS = {
     "lost": "was lost on this node.",
 }
 
-JobOption = Annotated[
-    str, typer.Option("--job", metavar="JOB", help="The job's name, the same on all nodes.")
+Job = Annotated[str, typer.Option("--job", metavar="JOB", help="The job's name, the same on all nodes.")]
+Detach = Annotated[bool, typer.Option("--detach", help="Return once the command has started.")]
+Includes = Annotated[
+    list[Path] | None,
+    typer.Option("--include", metavar="PATH", help="A file or folder to save with the job. Repeatable."),
 ]
-DetachOption = Annotated[bool, typer.Option("--detach", help="Return once the command has started.")]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document at the end.")]
 
 
 def run(
     command: Annotated[list[str], typer.Argument(metavar="-- CMD...")],
-    job: JobOption,
+    job: Job,
     nodes: Annotated[int, typer.Option(min=1, max=MAX_NODES, help="How many nodes the job has.")] = 1,
-    include: Annotated[
-        list[Path] | None,
-        typer.Option(metavar="PATH", help="A file or folder to save with the job. Repeatable."),
-    ] = None,
-    detach: DetachOption = False,
-    as_json: JsonOption = False,
+    include: Includes = None,
+    detach: Detach = False,
+    as_json: AsJson = False,
 ) -> None:
     """Start a command as this node's part of a job that can be checkpointed.
 
     Exits with the command's code, or with 75 when the job was checkpointed and stopped.
     """
-    code = launch(job, nodes, command, include or (), detach=detach)
+    finish(job, launch(job, nodes, command, include or (), detach=detach), as_json)
+
+
+def finish(job: str, code: int | None, as_json: bool) -> None:
     if as_json:
         print(json.dumps({"job": job, "exit_code": code, "error": None}))
     raise typer.Exit(code or 0)
 
 
 def launch(
-    job: str, size: int, command: Sequence[str], includes: Sequence[Path], *, detach: bool
+    job: str,
+    size: int,
+    command: Sequence[str],
+    includes: Sequence[Path],
+    *,
+    detach: bool,
+    node: str | None = None,
 ) -> int | None:
-    """Returns the exit code, or None for a job that runs on detached."""
+    """Returns the exit code, or None for a job that runs on detached. `node` is by default this one."""
     check_name(job, "job name")
     if not shutil.which(command[0]):
         raise BadUsage(f"{command[0]!r} is not a program that can be run here.")
@@ -66,6 +74,7 @@ def launch(
     request = {
         "job": job,
         "size": size,
+        "node": node,
         "detach": detach,
         "argv": [_latin(word) for word in command],
         "env": {_latin(name): _latin(value) for name, value in os.environ.items()},

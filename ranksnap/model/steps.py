@@ -163,6 +163,14 @@ class Probed(Done):
     samples: Samples
 
 
+class LaunchOrder(Record):
+    """A command for another node. It waits in the store, since its environment holds secrets."""
+
+    node: str
+    blob: str
+    sha256: str
+
+
 class LogOrder(Record):
     keeper: str
     blob: str

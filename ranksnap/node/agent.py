@@ -23,7 +23,7 @@ from ranksnap.model.steps import Attempt, Presence
 from ranksnap.node import keepers, wire
 from ranksnap.node.caller import Caller, identify
 from ranksnap.node.job_folder import JobFolder, Stay, departure_event
-from ranksnap.node.keeper_protocol import Launch, Orders, Request
+from ranksnap.node.keeper_protocol import Launch, Orders, RemoteLaunch, Request
 from ranksnap.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -31,15 +31,19 @@ log = logging.getLogger(__name__)
 MAX_LAUNCH_BYTES = 16 << 20
 _REQUEST_SECONDS = 10.0
 _JOIN_SECONDS = 10.0
+_NODE_VARIABLES = ("RANKSNAP_NODE", "RANKSNAP_NODE_ADDRESS", "RANKSNAP_NODE_DIR", "HOSTNAME")
 
 Report = Callable[[NewEvent], Awaitable[None]]
 """Returns once the event is in the ledger, however long that takes. Raises `Refused` for a bad join."""
+Forward = Callable[[str, RemoteLaunch], Awaitable[None]]
+"""Has another node's agent start a command."""
 
 
 class Agent:
-    def __init__(self, settings: Settings, report: Report) -> None:
+    def __init__(self, settings: Settings, report: Report, forward: Forward) -> None:
         self._settings = settings
         self._report = report
+        self._forward = forward
         self._tasks: set[asyncio.Task[None]] = set()
 
     @contextmanager
@@ -85,17 +89,47 @@ class Agent:
             try:
                 connection.settimeout(_REQUEST_SECONDS)
                 if frame := await asyncio.to_thread(wire.receive, connection, MAX_LAUNCH_BYTES):
-                    await self._launch(_read_launch(frame.data), identify(connection), connection)
+                    launch, caller = _read_launch(frame.data), identify(connection)
+                    if launch.node in (None, self._settings.node):
+                        await self._launch(launch, caller, connection)
+                    else:
+                        await self._pass_on(launch, caller)
+                        wire.send_json(connection, {"warning": None})
             except (RanksnapError, OSError, ValueError) as error:
                 with suppress(OSError):
                     wire.send_json(connection, {"error": str(error)})
 
+    async def _pass_on(self, launch: Launch, caller: Caller) -> None:
+        """Only a job can spread to another node, and only as itself."""
+        stays = (folder.stay() for folder in JobFolder.running())
+        if not any((stay.job, stay.user) == (launch.job, caller.user) for stay in stays):
+            raise Refused(f"you have no job {launch.job} running on {self._settings.node}.")
+        await self._forward(
+            check_name(launch.node or "", "node name"), RemoteLaunch(launch=launch, caller=caller.remote())
+        )
+
+    async def launch_for(self, remote: RemoteLaunch) -> None:
+        """Starts a command for a caller on another node, and returns once it runs."""
+        if not self._settings.remote_launch:
+            raise Refused(
+                f"{self._settings.node} starts no commands for other nodes: see RANKSNAP_REMOTE_LAUNCH."
+            )
+        own = {name: value for name, value in os.environ.items() if name in _NODE_VARIABLES}
+        env = {name: value for name, value in remote.launch.env.items() if name not in _NODE_VARIABLES} | own
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs:
+                launch = remote.launch.model_copy(update={"env": env, "detach": True})
+                await self._launch(launch, remote.caller, theirs)
+            frame = await asyncio.to_thread(wire.receive, ours)
+        if error := frame.json().get("error") if frame else "its keeper died":
+            raise Refused(error)
+
     async def _launch(self, launch: Launch, caller: Caller, connection: socket.socket) -> None:
         stay = self._new_stay(launch, caller)
         assert stay.arrival
-        for other in JobFolder.unreported():
-            if other.stay().job == stay.job and other.socket.exists() and not other.departure():
-                raise Refused(f"job {stay.job} is already running on {stay.node}. Choose another name.")
+        if any(folder.stay().job == stay.job for folder in JobFolder.running()):
+            raise Refused(f"job {stay.job} is already running on {stay.node}. Choose another name.")
         folder = JobFolder.of(stay.keeper)
         folder.claim()
         folder.write_stay(stay)

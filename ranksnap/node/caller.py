@@ -18,7 +18,8 @@ _MOST_GROUPS = 256  # Python reads at most 1,024 bytes of a socket option
 
 
 class Caller(Record):
-    pid: int
+    pid: int | None
+    """None for a caller on another node, whose mounts, cgroups and CPUs mean nothing here."""
     uid: int
     gid: int
     groups: tuple[int, ...]
@@ -29,6 +30,9 @@ class Caller(Record):
     nice: int
     umask: int
     no_new_privileges: bool
+
+    def remote(self) -> "Caller":
+        return self.model_copy(update={"pid": None, "cgroups": (), "cpus": ()})
 
     @property
     def user(self) -> str:

@@ -37,7 +37,7 @@ class CheckpointSteps:
         self._user = user
         self._size = size
         self._footprint: Footprint
-        self._locked: tuple[int, ...] = ()
+        self._locked: list[Process] = []
         self._verbs_ranks = 0
         self._pin = ExitStack()
         self._frozen: list[Process] = []
@@ -82,7 +82,7 @@ class CheckpointSteps:
     def quiesce(self, attempt: Attempt, cut: CutRound) -> Quiesced:
         job, limits = self._job, attempt.limits
         self._lease.will_undo("quiesce", lambda: job.unlock(limits.gpu_lock_seconds))
-        self._lost, self._table, self._tables = [], None, IdTables()
+        self._locked, self._lost, self._table, self._tables = [], [], None, IdTables()
         ranks = job.processes()
         report = CutReport()
         if not cut.agreed:
@@ -94,7 +94,8 @@ class CheckpointSteps:
             self._lease.start_pause()
         job.hooks.on_checkpoint(ranks, self._lease.bounded(limits.gpu_lock_seconds))
         ranks = job.processes()
-        self._locked = job.gpus.lock(ranks, self._lease.bounded(limits.gpu_lock_seconds))
+        locked = job.gpus.lock(ranks, self._lease.bounded(limits.gpu_lock_seconds))
+        self._locked = [rank for rank in ranks if rank.job_pid in locked]
         if not self._locked:
             return Quiesced(cut=report, locked=True, skipped=not cut.agreed, note=_NO_CUDA)
         self._lease.start_pause()
@@ -158,9 +159,10 @@ class CheckpointSteps:
         job.network.take([entry.socket() for entry in sockets])
         if waiting := tcp.unaccepted(sockets):
             raise NotQuiet(f"a connection to {waiting[0]} is waiting to be accepted, and would be lost")
-        gpu = self._footprint.gpu
-        if late := set(self._locked) - set(gpu.ranks):
-            raise NotQuiet(f"process {min(late)} of the job began to use CUDA after preflight")
+        if late := [rank for rank in self._locked if rank.job_pid not in self._footprint.gpu.ranks]:
+            raise NotQuiet(f"{late[0]} began to use CUDA after preflight")
+        self._lost += processes.dead(self._locked)
+        self._demand_all_alive()
         saved = SavedJob(
             footprint=self._footprint,
             owner=job.owner,
@@ -178,7 +180,7 @@ class CheckpointSteps:
 
     def _thaw(self) -> None:
         # A stopped process cannot exit, so one that is gone was killed.
-        self._lost += [rank for rank in self._frozen if not processes.describe(rank.pid, rank.node)]
+        self._lost += processes.dead(self._frozen)
         self._frozen = []
         try:
             self._job.network.release()

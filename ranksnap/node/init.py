@@ -113,7 +113,8 @@ def _become_leader(order: dict[str, Any], fds: list[int]) -> NoReturn:
     for limit, (soft, hard) in enumerate(caller["limits"]):
         with suppress(ValueError):  # without CAP_SYS_RESOURCE, the agent's hard limit stands
             resource.setrlimit(limit, (soft, hard))
-    os.sched_setaffinity(0, caller["cpus"])
+    if caller["cpus"]:
+        os.sched_setaffinity(0, caller["cpus"])
     os.setpriority(os.PRIO_PROCESS, 0, caller["nice"])
     os.umask(caller["umask"])
     if caller["no_new_privileges"]:
@@ -121,7 +122,8 @@ def _become_leader(order: dict[str, Any], fds: list[int]) -> NoReturn:
     os.setgroups(caller["groups"])
     os.setgid(caller["gid"])
     os.setuid(caller["uid"])
-    os.chdir(order["cwd"].encode("latin-1"))
+    cwd = order["cwd"].encode("latin-1")
+    os.chdir(cwd if caller["pid"] or os.path.isdir(cwd) else "/")
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         signal.signal(number, signal.SIG_DFL)
     argv = [word.encode("latin-1") for word in order["argv"]]

@@ -35,6 +35,10 @@ class JobFolder:
         folders = (cls(file.parent) for file in paths.node_dir().glob("jobs/*/stay.json"))
         return [folder for folder in folders if not folder.reported.exists()]
 
+    @classmethod
+    def running(cls) -> list["JobFolder"]:
+        return [folder for folder in cls.unreported() if folder.socket.exists() and not folder.departure()]
+
     @property
     def socket(self) -> Path:
         return self.path / "keeper.sock"

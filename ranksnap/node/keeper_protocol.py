@@ -21,11 +21,18 @@ class Launch(Record):
 
     job: str
     size: int
+    node: str | None = None
+    """Another node than the caller's, on which the command then runs detached."""
     detach: bool
     argv: tuple[Bytes, ...] = Field(min_length=1)
     env: dict[Bytes, Bytes]
     cwd: Bytes
     includes: tuple[Annotated[str, Field(pattern=r"^/[^\x00]")], ...] = ()
+
+
+class RemoteLaunch(Record):
+    launch: Launch
+    caller: Caller
 
 
 class Orders(Record):

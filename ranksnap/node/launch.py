@@ -13,7 +13,8 @@ def start_command(job: Workload, launch: Launch, caller: Caller) -> None:
     env = {**gpu.job_environment(), **rdma.job_environment(), **launch.env}
     env.pop("RANKSNAP_TOKEN", None)  # or it would be in every checkpoint
     env["RANKSNAP_CONTROL"] = str(shm.CONTROL)
-    env["LD_PRELOAD"] = ":".join(filter(None, [env.get("LD_PRELOAD"), *map(str, libraries)]))
+    preloaded = [*env.get("LD_PRELOAD", "").split(":"), *map(str, libraries)]
+    env["LD_PRELOAD"] = ":".join(dict.fromkeys(filter(None, preloaded)))
     # As a subreaper, tini keeps orphaned processes in the tree that CRIU dumps.
     argv = [str(shm.LEADER), "-s", "-g", "--", *launch.argv]
     job.namespaces.start(argv, env, launch.cwd, job.streams.job_ends)

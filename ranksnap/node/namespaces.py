@@ -27,7 +27,8 @@ class Namespaces:
         self._socket, theirs = socket.socketpair()
         with theirs, ExitStack() as stack:
             mounts = []
-            if caller and not os.path.samefile(path := f"/proc/{caller.pid}/ns/mnt", "/proc/self/ns/mnt"):
+            path = f"/proc/{caller.pid if caller and caller.pid else 'self'}/ns/mnt"
+            if not os.path.samefile(path, "/proc/self/ns/mnt"):
                 mounts.append(stack.enter_context(open(path)).fileno())
             wire.send_json(self._socket, {}, mounts)
             command = [sys.executable, "-m", "ranksnap.node.init", str(theirs.fileno())]

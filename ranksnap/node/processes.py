@@ -85,6 +85,10 @@ def describe(pid: int, node: str) -> Process | None:
     return Process(node=node, pid=pid, job_pid=inner_pid(status), name=status["Name"], rank=rank)
 
 
+def dead(ranks: Iterable[Process]) -> list[Process]:
+    return [rank for rank in ranks if "VmSize" not in read_status(rank.pid)]
+
+
 def _at_rest(pid: int) -> bool:
     stats = (read(pid, f"task/{tid}/stat") for tid in threads(pid))
     return all(stat.rpartition(b") ")[2][:1] in b"TtZX" for stat in stats)

@@ -3,6 +3,8 @@
 import os
 from contextlib import suppress
 
+from ranksnap.model.errors import StepError
+from ranksnap.model.process import Process
 from ranksnap.model.steps import Attempt, Done, IdTables, Nothing, Placement, Revived
 from ranksnap.node import included, processes, shm
 from ranksnap.node.criu_images import CriuImages
@@ -17,6 +19,8 @@ class RestoreSteps:
         self._lease = lease
         self._saved: SavedJob
         self._gpu_map: dict[str, str] = {}
+        self._held: list[Process] = []
+        """The processes that cannot have come to their own end before the release."""
 
     def expect(self, attempt: Attempt) -> None:
         """Starts the lease, so that a keeper whose restore never comes goes away."""
@@ -49,6 +53,7 @@ class RestoreSteps:
         # The driver and the verbs library work on the ranks' own threads. Other jobs stay stopped.
         if saved.footprint.gpu.ranks or saved.verbs_ranks:
             job.proceed()
+        self._held = [rank for rank in ranks if job.stopped or rank.job_pid in saved.footprint.gpu.ranks]
         if saved.footprint.gpu.ranks:
             job.gpus.restore(ranks, self._gpu_map, job.staging(Image.of(attempt)))
         return Revived(table=job.verbs.rebuild(ranks), gpus=self._gpus())
@@ -67,6 +72,8 @@ class RestoreSteps:
 
     def release(self, attempt: Attempt, _: Nothing) -> Done:
         job = self._job
+        if dead := processes.dead(self._held):
+            raise StepError(f"{', '.join(map(str, dead))} died before the job was released")
         job.network.release()
         job.proceed()
         job.verbs.release(job.processes())

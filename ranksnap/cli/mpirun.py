@@ -1,0 +1,87 @@
+"""`ranksnap mpirun`: an Open MPI job, daemons included, as one job.
+
+Run as a module, this file is also what mpirun calls in place of ssh.
+"""
+
+import os
+import socket
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ranksnap.cli.options import AsJson
+from ranksnap.cli.run import Detach, Includes, Job, finish, launch
+from ranksnap.model.errors import BadUsage, RanksnapError
+
+_HOST_OPTIONS = ("-H", "-host", "--host")
+_FILE_OPTIONS = ("-hostfile", "--hostfile", "-machinefile", "--machinefile", "--default-hostfile")
+_LOCAL = ("localhost", "127.0.0.1")
+_MOST_HOSTFILE_BYTES = 4 << 20
+
+
+def mpirun(
+    arguments: Annotated[list[str], typer.Argument(metavar="-- MPIRUN_ARGS...")],
+    job: Job,
+    include: Includes = None,
+    detach: Detach = False,
+    as_json: AsJson = False,
+) -> None:
+    """Start an Open MPI job that can be checkpointed.
+
+    Run it once, and name the nodes with --host or --hostfile.
+    Example: ranksnap mpirun --job solver -- --host n1:2,n2:2 -np 4 ./solver
+    """
+    here = os.environ.get("RANKSNAP_NODE") or socket.gethostname()
+    others = {host for host in hosts(arguments) if host not in _LOCAL and _short(host) != _short(here)}
+    includes = [path.resolve() for path in include or ()]
+    os.environ |= {
+        "RANKSNAP_MPIRUN": "\n".join([job, str(len(others) + 1), *map(str, includes)]),
+        "PRTE_MCA_plm": "ssh",
+        "PRTE_MCA_plm_ssh_agent": f"{sys.executable} -m {__name__}",
+        "PRTE_MCA_plm_ssh_no_tree_spawn": "1",
+        "PRTE_MCA_prte_keep_fqdn_hostnames": "1",
+    }
+    finish(job, launch(job, len(others) + 1, ["mpirun", *arguments], includes, detach=detach), as_json)
+
+
+def hosts(arguments: Sequence[str]) -> Iterator[str]:
+    """Those that mpirun's own options name."""
+    words = (part for word in arguments for part in (word.split("=", 1) if word.startswith("--") else [word]))
+    for word in words:
+        if word in _HOST_OPTIONS:
+            yield from (entry.partition(":")[0] for entry in next(words, "").split(",") if entry)
+        elif word in _FILE_OPTIONS:
+            lines = (line.partition("#")[0].split() for line in _read_hostfile(Path(next(words, ""))))
+            yield from (fields[0].rpartition("@")[2].partition(":")[0] for fields in lines if fields)
+
+
+def _read_hostfile(path: Path) -> list[str]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MOST_HOSTFILE_BYTES + 1)
+    except OSError as error:
+        raise BadUsage(f"cannot read the hostfile {path}: {error.strerror}.") from None
+    if len(data) > _MOST_HOSTFILE_BYTES:
+        raise BadUsage(f"the hostfile {path} is over the limit of {_MOST_HOSTFILE_BYTES >> 20} MiB.")
+    return data.decode("utf-8-sig", errors="replace").splitlines()
+
+
+def _short(host: str) -> str:
+    return host.partition(".")[0].lower()
+
+
+def _start_daemon(node: str, *words: str) -> None:
+    """The daemon is the job's command on that node, so it must not detach itself."""
+    job, size, *includes = os.environ.pop("RANKSNAP_MPIRUN").split("\n")
+    script = " ".join(word for word in words if word != "--daemonize")
+    try:
+        launch(job, int(size), ["sh", "-c", script], list(map(Path, includes)), detach=True, node=node)
+    except RanksnapError as error:
+        sys.exit(f"ranksnap: cannot start Open MPI's daemon on {node}: {error}")
+
+
+if __name__ == "__main__":
+    _start_daemon(*sys.argv[1:])
