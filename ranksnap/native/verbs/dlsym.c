@@ -57,9 +57,21 @@ static void *wrapping_dlvsym(void *library, const char *name, const char *versio
 	return next_dlvsym()(library, name, version) ? own_function(name) : NULL;
 }
 
+/* Frameworks find NCCL in the same way, and one interposer serves both libraries. */
+extern void *ranksnap_collectives_wrap(const char *name, void *found) __attribute__((weak, visibility("default")));
+
+static void *collectives_dlsym(void *library, const char *name)
+{
+	return ranksnap_collectives_wrap(name, next_dlsym()(library, name));
+}
+
 __attribute__((used)) static void *route_dlsym(void *library, const char *name)
 {
-	return library != RTLD_DEFAULT && library != RTLD_NEXT && is_wrapped(name) ? wrapping_dlsym : next_dlsym();
+	if (library == RTLD_DEFAULT || library == RTLD_NEXT || !name)
+		return next_dlsym();
+	if (ranksnap_collectives_wrap && !strncmp(name, "nccl", 4))
+		return collectives_dlsym;
+	return is_wrapped(name) ? wrapping_dlsym : next_dlsym();
 }
 
 __attribute__((used)) static void *route_dlvsym(void *library, const char *name)
