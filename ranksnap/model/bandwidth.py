@@ -81,7 +81,9 @@ def compare(before: Reading, after: Reading, threshold: float) -> Bandwidth:
     cpu = min(after.traffic.cpu_share / before.traffic.cpu_share, 1.0)
     traffic = _figure(before.traffic, after.traffic, threshold, cpu)
     probe = _figure(before.probe, after.probe, threshold, cpu)
-    notes = (*_remarks("the job's traffic", traffic), *_remarks("the probe", probe))
+    notes = (*_remarks("the job's traffic", traffic, threshold), *_remarks("the probe", probe, threshold))
+    if after == Reading():  # Nothing was tried: the job was stopped, or the operation cancelled.
+        notes = ()
     if cpu < threshold and any(f.ratio and f.ratio < threshold for f in (traffic, probe)):
         notes += (f"a node was overloaded, with {cpu:.0%} of the CPU time that it had before",)
     figures: dict[Literal["traffic", "probe"], Figure] = {"traffic": traffic, "probe": probe}
@@ -152,11 +154,20 @@ def _left_rdma(before: Samples, after: Samples) -> bool:
     return before.transport == "rdma" and after.transport == "tcp" and any(after.rates)
 
 
-def _remarks(name: str, figure: Figure) -> list[str]:
+def _remarks(name: str, figure: Figure, threshold: float) -> list[str]:
     before, after = figure.samples_before, figure.samples_after
     remarks = [f"{name} {when}: {s.note}" for when, s in (("before", before), ("after", after)) if s.note]
     if figure.before and not figure.after:
         remarks.append(f"{name} was seen before, but not after")
     elif figure.before and _left_rdma(before, after):
         remarks.append(f"{name} went over RDMA before, and over TCP after")
+    elif figure.verdict == "comparable" and figure.ratio and figure.ratio < threshold:
+        remarks.append(
+            f"{name} fell to {figure.ratio:.2f}x, which is within the noise: "
+            f"samples ran from {_span(before)} before, and from {_span(after)} after"
+        )
     return remarks
+
+
+def _span(samples: Samples) -> str:
+    return f"{min(samples.rates) / 2**20:,.2f} to {max(samples.rates) / 2**20:,.2f} MiB/s"

@@ -29,15 +29,20 @@ def test_either_figure_is_held_to_the_threshold(figure, rate, threshold, verdict
 
 
 def test_a_fall_within_the_spread_is_noise():
-    result = compare(Reading(probe=samples(17, 26, 32)), Reading(probe=samples(12, 17, 20)), 0.9)
-    assert result.verdict == "comparable" and result.ratio < 0.7
+    before, after = samples(17 << 20, 26 << 20, 32 << 20), samples(12 << 20, 17 << 20, 20 << 20)
+    result = compare(Reading(probe=before), Reading(probe=after), 0.9)
+    assert result.verdict == "comparable"
+    assert result.notes == (
+        "the probe fell to 0.65x, which is within the noise: "
+        "samples ran from 17.00 to 32.00 MiB/s before, and from 12.00 to 20.00 MiB/s after",
+    )
 
 
 @pytest.mark.parametrize(("rate", "verdict"), [(50, "comparable"), (30, "degraded")])
 def test_an_overloaded_node_excuses_a_fall_only_as_deep_as_its_own(rate, verdict):
     after = combine([steady(rate).model_copy(update={"cpu_share": 0.5}), IDLE], [])
     result = compare(Reading(traffic=steady(100)), after, 0.9)
-    assert result.verdict == verdict and "overloaded, with 50%" in result.notes[0]
+    assert result.verdict == verdict and "overloaded, with 50%" in result.notes[-1]
 
 
 def test_one_stall_before_does_not_hide_a_slowdown():
@@ -47,6 +52,7 @@ def test_one_stall_before_does_not_hide_a_slowdown():
 
 def test_with_neither_figure_it_is_unmeasured():
     assert compare(Reading(), Reading(), 0.9) == Bandwidth()
+    assert compare(Reading(traffic=steady(1)), Reading(), 0.9).notes == ()
     failed = Reading(traffic=steady(1), probe=Samples(note="timed out"))
     result = compare(Reading(traffic=IDLE, probe=steady(1)), failed, 0.9)
     assert result.verdict == "unmeasured" and "the probe after: timed out" in result.notes
