@@ -84,7 +84,7 @@ class Backend:
         yield operation
         while operation.state == "running":
             await asyncio.sleep(_POLL_SECONDS)
-            if (polls := polls + 1) % _POLLS_PER_CHECK == 0:
+            if (polls := polls + 1) % _POLLS_PER_CHECK == 1:
                 await self.check_temporal()
             operation = await self.ledger.operation(operation.id)
             yield operation

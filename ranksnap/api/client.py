@@ -22,7 +22,7 @@ from ranksnap.model.record import Record
 
 _T = TypeVar("_T")
 _ERRORS = {400: BadUsage, 404: NotFound, 413: BadUsage, 422: BadUsage, 503: Unavailable}
-_CONNECT_SECONDS = 4
+_CONNECT_SECONDS = 8
 _ANSWER_SECONDS = 20
 _NODE_SECONDS = 120
 _WHOLE_LOG_SECONDS = 3600

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Header, Query, Response
 from fastapi.responses import StreamingResponse
-from pydantic import AwareDatetime, ConfigDict
+from pydantic import ConfigDict
 
 from ranksnap.api import problems
 from ranksnap.api.access import ADMIN, Admin, Operator, Reader, Served
@@ -23,7 +23,7 @@ from ranksnap.api.schemas import (
     NewToken,
 )
 from ranksnap.model.access import IssuedToken, Token
-from ranksnap.model.audit import Descent, EventFilter, GpuLock, Page, Rebuilt, Verification
+from ranksnap.model.audit import Descent, EventFilter, GpuLock, Moment, Page, Rebuilt, Verification
 from ranksnap.model.errors import Refused, Unavailable
 from ranksnap.model.events import Event
 from ranksnap.model.ids import Name, OperationId
@@ -90,7 +90,7 @@ async def list_jobs(_: Reader, backend: Served, cursor: Name | None = None, limi
 
 
 @router.get("/jobs/{job}")
-async def get_job(_: Reader, backend: Served, job: Name, at: AwareDatetime | None = None) -> Job:
+async def get_job(_: Reader, backend: Served, job: Name, at: Moment | None = None) -> Job:
     """As it is, or as it was at a time."""
     return await (backend.ledger.audit.job_as_of(job, at) if at else backend.ledger.job(job))
 

@@ -77,6 +77,8 @@ def show(
         print_json(dict(operation, stored_checkpoint=saved))
         return
     report.print_operation(operation, saved)
+    if operation.checkpoint and not saved:
+        print(f"checkpoint {operation.checkpoint} has been removed")
     for line in (operation.error or "").splitlines():
         print(f"error: {plain(line)}")
 

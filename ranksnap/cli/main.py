@@ -72,6 +72,8 @@ def _dispatch(arguments: Sequence[str]) -> int:
 
 def main() -> None:
     arguments = sys.argv[1:]
+    # httpx loads its own command line wherever it can, which is a sixth of our start-up.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     try:
         code = _dispatch(arguments)
     except (KeyboardInterrupt, typer.Abort):

@@ -42,7 +42,7 @@ def print_operation(operation: LinkedOperation, saved: Checkpoint | None) -> Non
 
 def _facts(operation: LinkedOperation, saved: Checkpoint | None) -> Iterator[Row]:
     if operation.checkpoint:
-        yield "checkpoint:", operation.checkpoint + ("" if saved else " (removed)")
+        yield "checkpoint:", operation.checkpoint
     if operation.pause_seconds is not None:
         yield "pause:", f"{operation.pause_seconds:.2f} s"
     if saved:

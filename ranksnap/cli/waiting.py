@@ -29,7 +29,8 @@ class _Progress:
         if operation.state != "running":
             return
         if self._shown is None:
-            if now - self._began < _QUIET_SECONDS and all(s.step == "preflight" for s in operation.steps):
+            checking = all(step.step.startswith(("preflight", "check-")) for step in operation.steps)
+            if checking and now - self._began < _QUIET_SECONDS:
                 return
             say(f"{operation.kind} {operation.id} of job {operation.job} is running")
             self._shown, self._spoke = 0, now
@@ -66,7 +67,10 @@ def see_through(api: Client, start: Callable[[], LinkedOperation], as_json: bool
     if as_json:
         print_json(operation)
     elif operation.state not in ("refused", "running"):
-        report.print_operation(operation, stored(api, operation))
+        saved = None
+        with contextlib.suppress(Unavailable):
+            saved = stored(api, operation)
+        report.print_operation(operation, saved)
     reasons = (operation.error or "").splitlines()
     for reason in filter(None, reasons) if operation.state == "refused" else reasons[:1]:
         say(f"ranksnap: {operation.kind} {report.words(operation.state)}: {reason}")
@@ -76,7 +80,7 @@ def see_through(api: Client, start: Callable[[], LinkedOperation], as_json: bool
 
 
 def stored(api: Client, operation: LinkedOperation) -> Checkpoint | None:
-    with contextlib.suppress(NotFound, Unavailable):
+    with contextlib.suppress(NotFound):
         return api.stored_checkpoint(operation.checkpoint) if operation.checkpoint else None
     return None
 
@@ -92,11 +96,10 @@ def _wait(api: Client, operation: LinkedOperation, interrupts: list[int]) -> Lin
                         api.cancel(operation.id)
                         say("Cancelling, and waiting for the rollback. Ctrl-C again leaves it to the server.")
                     cancelled = True
-                began = time.monotonic()
-                for operation in api.progress(operation.id):  # noqa: B020
-                    progress.show(operation)
-                    # A stream takes a while to find that Temporal is still away.
-                    if time.monotonic() - began > 10:
+                for count, seen in enumerate(api.progress(operation.id)):
+                    progress.show(operation := seen)
+                    # A stream begins even while Temporal is away, but does not go on.
+                    if count:
                         outage.end()
                     if interrupts and not cancelled:
                         break

@@ -13,7 +13,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
 from ranksnap import migrations
 from ranksnap.model.errors import BadUsage, Refused, Unavailable
 
-_CONNECT_SECONDS = 4
+_CONNECT_SECONDS = 8
 _TRANSACTION_SECONDS = 10
 _MIGRATION_LOCK = 0x72616E6B736E6170
 _SESSION = {

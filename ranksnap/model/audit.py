@@ -1,6 +1,6 @@
 """Questions to the ledger, and their answers."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Annotated, Generic, Literal, TypeVar
 
 from pydantic import AwareDatetime, Field
@@ -10,6 +10,10 @@ from ranksnap.model.record import Record
 
 _Item = TypeVar("_Item")
 _Term = Annotated[str, Field(max_length=256)]
+Moment = Annotated[
+    AwareDatetime, Field(ge=datetime(1000, 1, 1, tzinfo=UTC), lt=datetime(9999, 1, 1, tzinfo=UTC))
+]
+"""Far enough from the calendar's ends to be valid in every zone."""
 
 EventType = Literal[
     "node_joined",
@@ -48,8 +52,8 @@ class EventFilter(Record):
     actor: _Term | None = None
     type: EventType | None = None
     outcome: Outcome | None = None
-    since: AwareDatetime | None = None
-    until: AwareDatetime | None = None
+    since: Moment | None = None
+    until: Moment | None = None
 
 
 class GpuLock(Record):

@@ -1,5 +1,6 @@
 """How audit queries and an export grow when the log grows tenfold."""
 
+import argparse
 import asyncio
 import os
 import statistics
@@ -18,7 +19,6 @@ from ranksnap.model.audit import EventFilter
 from tests.api.service import Service
 from tests.ledger import facts as f
 
-SIZES = (100_000, 1_000_000)
 BLOCK = 1000
 START = datetime(2026, 1, 1, tzinfo=UTC)
 
@@ -27,13 +27,13 @@ COPY_EVENTS = f"""
     INSERT INTO events
     SELECT position + n * {BLOCK}, stream || n, version, key || '.' || n, type, schema_version,
         operation || '.' || n, time + n * interval '1h', recorded, horizon + n * interval '1h',
-        actor || n % 20, trace_id, body, digest
+        actor || n % 10, trace_id, body, digest
     FROM generate_series($1::int, $2::int) AS n, events WHERE position <= {BLOCK} ORDER BY 1
 """
 COPY_SUBJECTS = f"""
     INSERT INTO subjects
     SELECT kind, CASE kind WHEN 'outcome' THEN value WHEN 'checkpoint' THEN value || '.' || n
-        ELSE value || '.' || n % 50 END, position + n * {BLOCK}, job || n
+        ELSE value || '.' || n % 10 END, position + n * {BLOCK}, job || n
     FROM generate_series($1::int, $2::int) AS n, subjects WHERE position <= {BLOCK}
 """
 
@@ -56,9 +56,9 @@ def filters(size):
         "job": EventFilter(job=f"train{last}"),
         "operation": EventFilter(operation=f"{f.op(3)}.{last}"),
         "checkpoint": EventFilter(checkpoint=f"{f.op(3)}.{last}"),
-        "node": EventFilter(node="n3.49"),
-        "gpu": EventFilter(gpu="GPU-3.49"),
-        "actor": EventFilter(actor="research19"),
+        "node": EventFilter(node="n3.9"),
+        "gpu": EventFilter(gpu="GPU-3.9"),
+        "actor": EventFilter(actor="research9"),
         "type": EventFilter(type="checkpoint_committed"),
         "type, no match": EventFilter(type="step_failed"),
         "outcome": EventFilter(outcome="rolled_back"),
@@ -66,7 +66,7 @@ def filters(size):
         "since, until": EventFilter(
             since=START + timedelta(hours=9), until=START + timedelta(hours=9, minutes=1)
         ),
-        "job, node": EventFilter(job=f"train{last}", node="n3.49"),
+        "job, node": EventFilter(job=f"train{last}", node="n3.9"),
         "outcome, since": EventFilter(outcome="rolled_back", since=late),
     }
 
@@ -88,11 +88,11 @@ def export_peak_mib(service, count):
     return usage.ru_maxrss / 1024, psutil.Process(service.services.pids()["server"]).memory_info().rss / 2**20
 
 
-async def measure(service):
+async def measure(service, sizes):
     ledger, sql = Ledger(service.endpoints.database), await asyncpg.connect(service.endpoints.database)
     await ledger.append(list(first_block()))
     seconds, have = [], BLOCK
-    for size in SIZES:
+    for size in sizes:
         for statement in (COPY_EVENTS, COPY_SUBJECTS):
             await sql.execute(statement, have // BLOCK, size // BLOCK - 1)
         await sql.execute("VACUUM ANALYZE")
@@ -100,22 +100,25 @@ async def measure(service):
         have = size
     await ledger.close()
     await sql.close()
-    print(f"First page, median of 21, in ms, with {SIZES[0]:,} and {SIZES[1]:,} events")
+    print(f"First page, median of 21, in ms, with {sizes[0]:,} and {sizes[1]:,} events")
     for name, small in seconds[0].items():
         print(
             f"  {name:16} {small * 1000:7.1f} {seconds[1][name] * 1000:7.1f}  x{seconds[1][name] / small:.2f}"
         )
-    for count in (10_000, 100_000):
+    for count in (sizes[0] // 4, sizes[1] // 4):
         command, server = export_peak_mib(service, count)
         print(f"Export of {count:,} events: {command:.0f} MiB in the command, {server:.0f} MiB in the server")
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--events", type=int, default=1_000_000, help="the larger size; at least 100,000")
+    events = parser.parse_args().events
     with tempfile.TemporaryDirectory() as home:
         service = Service(Path(home))
         try:
             service.revive()
-            asyncio.run(measure(service))
+            asyncio.run(measure(service, (events // 10, events)))
         finally:
             service.services.stop(*SERVICES)
 

@@ -73,7 +73,7 @@ def test_each_command_reports_what_it_did(lab):
     lab.ranksnap("rm", saved)
     (row,) = lab.ranksnap("ls", "shown").stdout.splitlines()[1:]
     assert row.split()[:2] == ["shown", "killed"]
-    assert f"{saved} (removed)" in lab.ranksnap("show", saved).stdout
+    assert f"{saved} has been removed" in lab.ranksnap("show", saved).stdout
 
 
 def test_one_trace_leads_from_the_caller_to_the_steps_on_each_node(collector, new_cluster):

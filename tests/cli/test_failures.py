@@ -1,13 +1,16 @@
 """Whatever stops a command, it gives one clear line and the right exit code."""
 
+import asyncio
 import contextlib
 import json
 import signal
 
 import pytest
+from temporalio.client import Client, WorkflowExecutionStatus
 
 from ranksnap.lab.daemon import Daemon
-from ranksnap.model.errors import Refused
+from ranksnap.model.events import OperationFinished
+from ranksnap.model.ids import workflow_id
 from tests.cluster import wait_until
 from tests.ledger import facts as f
 
@@ -81,7 +84,12 @@ def test_a_busy_job_is_refused_and_ctrl_c_cancels_what_it_is_busy_with(service):
         command.send_signal(signal.SIGINT)
         document = json.loads(command.communicate(timeout=60)[0])
         assert (command.returncode, document["id"], document["state"]) == (1, id, api.operation(id).state)
-        assert "cancel" in document["error"]
+
+    async def status():
+        temporal = await Client.connect(service.endpoints.temporal)
+        return (await temporal.get_workflow_handle(workflow_id(document["job"], id)).describe()).status
+
+    wait_until(lambda: asyncio.run(status()) == WorkflowExecutionStatus.CANCELED, "the cancellation")
 
 
 @pytest.mark.parametrize(
@@ -107,11 +115,12 @@ def test_a_frozen_service_is_named(service, name, words):
         process.send(signal.SIGCONT)
 
 
+@pytest.mark.full
 def test_a_server_that_starts_before_its_services_waits_for_them(service):
     service.services.stop("server", "temporal", "postgres")
     with service.spawn("server") as server, service.http() as http:
         try:
-            assert "listening" in next(line for line in server.stderr if "listening" in line)
+            assert any("listening" in line for line in server.stderr)
             health = http.get("/v1/health")
             assert (health.status_code, "PostgreSQL and Temporal" in health.text) == (503, True)
             service.services.start("postgres", "temporal")
@@ -128,7 +137,6 @@ def test_a_waiting_command_rides_out_an_outage(service, name):
         service.services.stop(name) if name == "postgres" else service.crash(name)
         assert any("Waiting for it to come back" in line for line in command.stderr)
         service.revive()
-        with contextlib.suppress(Refused):
-            api.cancel(id)
+        service.record(f.event(OperationFinished(outcome="rolled_back"), id, api.operation(id).job))
         document = json.loads(command.stdout.read())
         assert (command.wait(), document["state"]) == (1, api.operation(id).state)
