@@ -3,7 +3,6 @@
 import os
 from contextlib import ExitStack, suppress
 
-from ranksnap import paths
 from ranksnap.model.cut import CutReport
 from ranksnap.model.errors import NotQuiet, RankLost, Refused
 from ranksnap.model.host import Footprint, Host
@@ -48,12 +47,10 @@ class CheckpointSteps:
     def preflight(self, attempt: Attempt, host: Host) -> Surveyed:
         job = self._job
         ranks = job.processes()
-        gpu = job.gpus.survey(ranks, job.cut.nccl_ranks(ranks))
+        gpu = job.gpus.survey(ranks, job.cut.nccl_ranks(ranks), job.hooks.ranks(ranks))
         rdma = job.verbs.survey(ranks)
         found = preflight.Inspection(ranks, gpu)
-        shortages = found.shortages(
-            job.node, paths.node_dir(), shm.seen_from(job.namespaces.root, shm.FOLDER)
-        )
+        shortages = found.shortages(job.node, Image.home(), shm.seen_from(job.namespaces.root, shm.FOLDER))
         if problems := [*found.problems, *gpu.problems, *rdma.problems, *shortages]:
             raise Refused("\n".join(problems))
         self._footprint = Footprint(
@@ -66,7 +63,7 @@ class CheckpointSteps:
             files=files.without(found.files, job.includes),
         )
         warnings = (*rdma.warnings, *(preflight.rdma_warnings(ranks) if self._size > 1 else ()))
-        note = f"{len(ranks) - 1} processes, {found.memory_bytes + gpu.bytes >> 20:,} MiB"
+        note = f"{found.memory_bytes + gpu.bytes >> 20:,} MiB of memory"
         return Surveyed(footprint=self._footprint, warnings=warnings, note=note)
 
     def stage(self, attempt: Attempt, _: Nothing) -> Done:
@@ -130,11 +127,29 @@ class CheckpointSteps:
             self._pin.enter_context(image.pinned())
         job.verbs.seal(ranks, drained.reports, self._lease.bounded(attempt.limits.drain_seconds))
         job.verbs.deregister_gpu_memory(ranks)
-        if not job.gpus.checkpoint(ranks, staging):
+        saved = job.gpus.checkpoint(ranks, staging)
+        self._freeze(attempt)
+        if not saved:
             return Done(skipped=True, note=_NO_CUDA)
         return Done(gpus=self._gpus(), note=self._describe("saved", ranks), warnings=tuple(staging.notes))
 
+    def _freeze(self, attempt: Attempt) -> None:
+        """A barrier ahead of the TCP lock, so that the lock misses no connection and drops no data.
+
+        A dropped packet would be sent again only after a timeout, which doubles while the pause lasts.
+        """
+        job = self._job
+        self._lease.start_pause()
+        timeout = self._lease.bounded(attempt.limits.drain_seconds)
+        processes.stop_descendants(job.namespaces.init, job.node, timeout, job.stopped)
+        self._frozen = job.processes()
+        self._lost += processes.dead(self._locked)
+        self._demand_all_alive()
+        if late := [rank for rank in self._locked if rank.job_pid not in self._footprint.gpu.ranks]:
+            raise NotQuiet(f"{late[0]} began to use CUDA after preflight")
+
     def _cuda_restore(self, staging: Staging, exchange: bool) -> None:
+        self._thaw()
         ranks = self._job.processes()
         self._job.gpus.restore(ranks, {}, staging)
         self._pin.close()
@@ -145,24 +160,15 @@ class CheckpointSteps:
         job, image = self._job, Image.of(attempt)
         self._lease.will_undo("dump", self._thaw)
         image.create()
-        job.criu().dump(image.criu, lambda: self._freeze(attempt, image), lambda: self._save_files(image))
+        job.criu().dump(image.criu, lambda: self._lock_and_describe(image), lambda: self._save_files(image))
         return Done()
 
-    def _freeze(self, attempt: Attempt, image: Image) -> None:
-        """Stopped first, the job can open no connection that the lock misses."""
+    def _lock_and_describe(self, image: Image) -> None:
         job = self._job
-        self._lease.start_pause()
-        timeout = self._lease.bounded(attempt.limits.drain_seconds)
-        processes.stop_descendants(job.namespaces.init, job.node, timeout, job.stopped)
-        self._frozen = job.processes()
         sockets = tcp.held_by(rank.pid for rank in self._frozen)
         job.network.take([entry.socket() for entry in sockets])
         if waiting := tcp.unaccepted(sockets):
             raise NotQuiet(f"a connection to {waiting[0]} is waiting to be accepted, and would be lost")
-        if late := [rank for rank in self._locked if rank.job_pid not in self._footprint.gpu.ranks]:
-            raise NotQuiet(f"{late[0]} began to use CUDA after preflight")
-        self._lost += processes.dead(self._locked)
-        self._demand_all_alive()
         saved = SavedJob(
             footprint=self._footprint,
             owner=job.owner,
@@ -177,6 +183,8 @@ class CheckpointSteps:
     def _save_files(self, image: Image) -> None:
         shm.save(self._job.namespaces.root, image.shm)
         included.save(self._job.namespaces, self._job.owner, self._job.includes, image.included)
+        self._lost += processes.dead(self._frozen)  # CRIU would have saved it as one that had exited
+        self._demand_all_alive()
 
     def _thaw(self) -> None:
         # A stopped process cannot exit, so one that is gone was killed.
@@ -202,7 +210,7 @@ class CheckpointSteps:
     def undo(self, attempt: Attempt, step: str, tables: IdTables) -> Revived:
         self._tables = tables
         self._lease.undo(attempt, step)
-        if step == "dump":
+        if step == "cuda-checkpoint":
             Image.of(attempt).remove()
             self._demand_all_alive()
         gpus = self._gpus() if step in ("quiesce", "cuda-checkpoint") else ()
@@ -210,7 +218,7 @@ class CheckpointSteps:
 
     def _demand_all_alive(self) -> None:
         if self._lost:
-            raise RankLost(f"{', '.join(map(str, self._lost))} died while the job was paused")
+            raise RankLost(f"{', '.join(map(str, dict.fromkeys(self._lost)))} died while the job was paused")
 
     def _gpus(self) -> tuple[str, ...]:
         return tuple(gpu.uuid for gpu in self._footprint.gpu.gpus) if self._locked else ()

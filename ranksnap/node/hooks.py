@@ -15,6 +15,10 @@ class Hooks:
     def __init__(self, control: Path) -> None:
         self._channel = Channel(control, "hooks")
 
+    def ranks(self, processes: Sequence[Process]) -> tuple[int, ...]:
+        """The `job_pid` of each process that uses `ranksnap.hooks`."""
+        return tuple(process.job_pid for process in self._channel.members(processes))
+
     def on_checkpoint(self, processes: Sequence[Process], timeout: float) -> None:
         """After an error, `on_restore` is still owed."""
         self._run("checkpoint", processes, timeout, StepError)

@@ -14,7 +14,7 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any, NoReturn
 
-from ranksnap.node import syscalls, wire
+from ranksnap.node import io_uring, syscalls, wire
 
 LEADER = 2
 
@@ -119,6 +119,8 @@ def _become_leader(order: dict[str, Any], fds: list[int]) -> NoReturn:
     os.umask(caller["umask"])
     if caller["no_new_privileges"]:
         syscalls.set_process_flag(syscalls.PR_SET_NO_NEW_PRIVS)
+    if order["env"].get("RANKSNAP_IO_URING") != "1":
+        io_uring.hide()
     os.setgroups(caller["groups"])
     os.setgid(caller["gid"])
     os.setuid(caller["uid"])

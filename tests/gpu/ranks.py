@@ -26,9 +26,24 @@ def agree(holder, nodes, seconds=30):
             peers = [cut.lagging(reports)]
 
 
-class Ranks:
-    def __init__(self, folder: Path, tools: Path, environment: dict[str, str]):
+class Progress:
+    """The step counts that a job's ranks keep in their folder."""
+
+    def __init__(self, folder: Path):
         self.folder = folder
+
+    def step(self, rank: int) -> int:
+        file = self.folder / f"step.{rank}"
+        return int(file.read_text()) if file.exists() else 0
+
+    def advance(self, rank: int, ended) -> None:
+        goal = self.step(rank) + 2
+        wait_until(lambda: ended() or self.step(rank) >= goal, f"step {goal} of rank {rank}", 120)
+
+
+class Ranks(Progress):
+    def __init__(self, folder: Path, tools: Path, environment: dict[str, str]):
+        super().__init__(folder)
         # Not under `folder`, whose path may be too long for a socket.
         self._control = tempfile.TemporaryDirectory()
         self.control = Path(self._control.name)
@@ -52,16 +67,9 @@ class Ranks:
             for rank, child in enumerate(self.children)
         ]
 
-    def step(self, rank: int) -> int:
-        file = self.folder / f"step.{rank}"
-        return int(file.read_text()) if file.exists() else 0
-
     def make_progress(self, *ranks: int) -> None:
         for rank in ranks or range(len(self.children)):
-            goal = self.step(rank) + 2
-            wait_until(
-                lambda r=rank, g=goal: self.children[r].poll() is not None or self.step(r) >= g, timeout=180
-            )
+            self.advance(rank, lambda child=self.children[rank]: child.poll() is not None)
             assert self.children[rank].poll() is None, f"rank {rank} has exited"
 
     def finish(self) -> None:

@@ -62,6 +62,7 @@ def test_a_forked_child_and_a_process_without_cuda_are_passed_over(node):
 
     assert gpus.survey(processes).ranks == (rank.job_pid,)
     assert gpus.lock(processes, 10) == gpus.checkpoint(processes) == (rank.job_pid,)
+    gpus.demand_released(processes)
     gpus.restore(processes, {gpu.uuid: gpu.uuid for gpu in gpus.survey(processes).gpus})
     gpus.unlock(processes)
     ranks.finish()

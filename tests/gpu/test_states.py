@@ -180,3 +180,21 @@ def test_a_failed_call_leaves_nothing_of_staging_in_the_rank(fake, ranks, stagin
         if file.path.endswith(f"/{processes[0].job_pid}")
     ]
     ranks.finish()
+
+
+@pytest.mark.root
+@pytest.mark.parametrize(
+    ("file", "trace"), [("/dev/nvidia-uvm", "managed memory"), ("/dev/shm/cuda.shm.0.1.1", "CUDA IPC")]
+)
+def test_memory_that_cannot_be_saved_is_refused_unless_a_hook_may_release_it(fake, ranks, file, trace):
+    processes, gpus = ranks.start("gpu_traces.py", 1, file), Gpus(fake.tools)
+
+    assert trace in gpus.survey(processes).problems[0]
+    assert gpus.survey(processes, with_hooks=[processes[0].job_pid]).problems == ()
+    if trace == "managed memory":
+        gpus.lock(processes, 10)
+        with pytest.raises(StepError, match=trace):
+            gpus.checkpoint(processes)
+        assert fake.calls(0) == ["lock"]
+        with pytest.raises(NotQuiet, match="after the GPUs were saved"):
+            gpus.demand_released(processes)

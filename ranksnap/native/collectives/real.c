@@ -55,3 +55,24 @@ void *real_function(const char *name, void *_Atomic *cache)
 	}
 	return *cache;
 }
+
+/*
+ * For the verbs library, which sees every dlsym: a function that was looked up on NCCL's own handle, as
+ * by ctypes, is swapped for ours. That of a second NCCL in the process is not, since ours calls the first.
+ */
+__attribute__((visibility("default"))) void *ranksnap_collectives_wrap(const char *name, void *found)
+{
+	void *self, *ours, *first;
+	Dl_info own;
+
+	if (!found || searching)
+		return found;
+	searching = true;
+	dladdr(search, &own);
+	self = dlopen(own.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
+	ours = self ? dlsym(self, name) : NULL;
+	first = ours ? search(name) : NULL;
+	searching = false;
+	dlerror();
+	return first == found ? ours : found;
+}

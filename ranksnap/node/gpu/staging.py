@@ -24,6 +24,7 @@ from ranksnap.node.gpu.huge_pages import HUGE_PAGE
 
 _ANSWER_SECONDS = 30.0
 _MOST_THREADS = 8
+_UNLISTED_BYTES = 16 << 20  # the driver saves a little more than NVML lists
 
 
 class Staging:
@@ -40,7 +41,9 @@ class Staging:
         self.notes.clear()
         ranks = [p for p in processes if p.job_pid in use.ranks]
         members = self._channel.members(ranks)
-        staged = {p: _round_up(size) for p in members if (size := use.rank_bytes.get(p.job_pid))}
+        staged = {
+            p: _round_up(size + _UNLISTED_BYTES) for p in members if (size := use.rank_bytes.get(p.job_pid))
+        }
         for process in ranks:
             if process not in staged:
                 why = "the driver does not list it" if process in members else "the library is not active"

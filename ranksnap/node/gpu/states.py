@@ -25,9 +25,11 @@ class Gpus:
         """A call that outlasts `call_seconds` is left alone, and its rank counts as lost until it ends."""
         self._driver = Driver(tools, call_seconds)
 
-    def survey(self, processes: Sequence[Process], nccl_ranks: Collection[int] = ()) -> GpuUse:
-        """While the job runs. `nccl_ranks` is what `Cut.nccl_ranks` returns."""
-        return survey(self._driver, self._candidates(processes), nccl_ranks)
+    def survey(
+        self, processes: Sequence[Process], nccl_ranks: Collection[int] = (), with_hooks: Collection[int] = ()
+    ) -> GpuUse:
+        """While the job runs. The other arguments are what `Cut.nccl_ranks` and `Hooks.ranks` return."""
+        return survey(self._driver, self._candidates(processes), nccl_ranks, with_hooks)
 
     def lock(self, processes: Sequence[Process], timeout: float) -> tuple[int, ...]:
         """Returns the `job_pid` of each that is locked. After an error some may be: call `unlock`."""
@@ -48,6 +50,9 @@ class Gpus:
             if state == "running":
                 raise NotQuiet(f"{process} began to use CUDA after the GPUs were locked")
             if state == "locked":
+                # An IPC trace outlives its handles, so only this shows whether a hook did its part.
+                if traces.unsavable_memory(process) == "managed memory":
+                    raise StepError(f"{process} has managed memory, which the driver cannot save")
                 with staging.saving(process) if staging else nullcontext():
                     self._act("checkpoint", process)
             return state is not None
@@ -78,6 +83,11 @@ class Gpus:
                 raise RankLost(f"the GPU state of {process} is still {state}. See docs/gpu.md to recover it")
 
         on_each(self._candidates(processes), unlock)
+
+    def demand_released(self, processes: Sequence[Process]) -> None:
+        """For the dump, with the processes stopped: CRIU would save a live context as dead descriptors."""
+        if late := [p for p in processes if self._driver.installed and traces.holds_a_gpu(p)]:
+            raise NotQuiet(f"{late[0]} began to use CUDA after the GPUs were saved")
 
     def _candidates(self, processes: Sequence[Process]) -> list[Process]:
         return [p for p in processes if traces.loads_cuda(p)] if self._driver.installed else []

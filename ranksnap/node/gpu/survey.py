@@ -32,7 +32,9 @@ def _inspect(driver: Driver) -> tuple[GpuUse, Inventory]:
         return GpuUse(gpus=gpus, driver=found.driver, problems=(str(error),)), found
 
 
-def survey(driver: Driver, candidates: Sequence[Process], nccl_ranks: Collection[int]) -> GpuUse:
+def survey(
+    driver: Driver, candidates: Sequence[Process], nccl_ranks: Collection[int], with_hooks: Collection[int]
+) -> GpuUse:
     """`candidates` are the processes that have the driver's library loaded."""
     if not candidates:
         return GpuUse()
@@ -48,6 +50,11 @@ def survey(driver: Driver, candidates: Sequence[Process], nccl_ranks: Collection
     if not ranks:
         return GpuUse()
     problems = [reason for reasons in obstacles.values() for reason in reasons or ()]
+    problems += [
+        f"{p} has {memory}, which the driver cannot save. Do without, or release it in a hook (docs/hooks.md)"
+        for p in ranks
+        if p.job_pid not in with_hooks and (memory := traces.unsavable_memory(p))
+    ]
     problems += _shared_gpus(found, [p for p in ranks if p.job_pid in nccl_ranks])
     used = {p.job_pid: sum(gpu.users.get(p.pid, 0) for gpu in found.gpus) for p in ranks}
     return node.model_copy(

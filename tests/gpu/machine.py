@@ -1,0 +1,123 @@
+"""One machine under `ranksnap up`, with a fake or a real GPU, and the jobs that run on it."""
+
+import functools
+import secrets
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+from ranksnap.node.gpu.driver import Driver
+from tests.cluster import Cluster, wait_until
+from tests.fakes.gpu import FakeGpu
+from tests.gpu.ranks import JOBS, Progress
+
+# Lets a test catch the node in a state: after the action that has a gate, the call waits for it to go.
+_GATED = """#!/bin/sh
+{real} "$@" || exit
+while [ -e {gates}/"$2" ]; do sleep 0.05; done
+"""
+
+
+class Machine:
+    def __init__(self, folder: Path, tools: Path, real: bool):
+        self.folder, self.real = folder, real
+        self.gates = folder / "gates"
+        self.gates.mkdir()
+        self.environment = {}
+        if real:
+            shutil.copytree(tools, folder / "tools")
+        else:
+            self.environment = FakeGpu(folder / "tools", like=tools).job_environment
+        binary = folder / "tools/bin/cuda-checkpoint"
+        binary.rename(folder / "cuda-checkpoint")
+        places = {"real": folder / "cuda-checkpoint", "gates": self.gates}
+        binary.write_text(_GATED.format(**{key: shlex.quote(str(path)) for key, path in places.items()}))
+        binary.chmod(0o755)
+        self.driver = Driver(folder / "tools", 60)
+        self.cluster = Cluster(folder / "home", tools=folder / "tools", lease_seconds=4, gpu_lock_seconds=4)
+
+    def gpu_users(self) -> dict[int, int]:
+        """Bytes of GPU memory, by pid."""
+        return {pid: size for gpu in self.driver.inventory().gpus for pid, size in gpu.users.items()}
+
+    def gpu_job(self, ranks=2, backend="gloo", workers=0, wrapper=()) -> "Job":
+        """PyTorch training on a real GPU, and ranks that check their own memory on the fake one."""
+        job = Job(self, ranks)
+        if self.real:
+            job.losses = self._uninterrupted(ranks, backend)
+            job.start(_torchrun(job.folder, ranks, backend, workers, wrapper))
+        else:
+            job.start_each([*wrapper, JOBS / "gpu_rank.py", job.folder, *(["--fork"] if workers else [])])
+        return job
+
+    @functools.cache  # noqa: B019 (a machine lasts as long as the tests)
+    def _uninterrupted(self, ranks: int, backend: str) -> list[str]:
+        reference = Job(self, ranks)
+        (reference.folder / "stop").touch()
+        subprocess.run(_torchrun(reference.folder, ranks, backend), check=True, timeout=300)
+        return reference.read_losses()
+
+
+def _torchrun(folder, ranks, backend, workers=0, wrapper=()) -> list[str]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        ranks,
+        "--master-port",
+        port,
+    ]
+    return list(
+        map(str, [*launcher, *wrapper, JOBS / "torch_training.py", folder, backend, "--workers", workers])
+    )
+
+
+class Job(Progress):
+    def __init__(self, machine: Machine, ranks: int):
+        self.name = f"job-{secrets.token_hex(3)}"
+        super().__init__(machine.folder / self.name)
+        self.folder.mkdir()
+        self.ranks = range(ranks)
+        self.losses = None
+        self._machine = machine
+
+    def ranksnap(self, verb, *options, **keywords):
+        return self._machine.cluster.ranksnap(verb, self.name, *options, "--json", **keywords)
+
+    def start(self, command) -> None:
+        # Its exit status goes to a file, because a restored job has no `run` to report it.
+        script = f"{command if isinstance(command, str) else shlex.join(command)}; echo $? > status"
+        run = ["run", "--job", self.name, "--detach", "--", "sh", "-c", script]
+        self._machine.cluster.ranksnap(*run, env=self._machine.environment, cwd=self.folder)
+        self.make_progress()
+
+    def start_each(self, arguments) -> None:
+        command = shlex.join(map(str, [sys.executable, *arguments]))
+        starts = "".join(f"RANK={rank} {command} & p{rank}=$!; " for rank in self.ranks)
+        self.start(starts + " && ".join(f"wait $p{rank}" for rank in self.ranks))
+
+    def make_progress(self) -> None:
+        for rank in self.ranks:
+            self.advance(rank, self._status)
+        assert not self._status(), self._machine.cluster.logs(self.name)
+
+    def finish(self) -> None:
+        """It goes on, and ends with the right result."""
+        self.make_progress()
+        (self.folder / "stop").touch()
+        assert wait_until(self._status, "the job's end", 180) == "0", self._machine.cluster.logs(self.name)
+        if self.losses:
+            assert self.read_losses() == self.losses
+
+    def read_losses(self) -> list[str]:
+        return [(self.folder / f"losses.{rank}").read_text() for rank in self.ranks]
+
+    def _status(self) -> str:
+        file = self.folder / "status"
+        return file.read_text().strip() if file.exists() else ""

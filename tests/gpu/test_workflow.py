@@ -1,0 +1,174 @@
+"""GPU jobs through the command line, the workflows and CRIU, on the fake GPU and on a real one."""
+
+import errno
+import secrets
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.cluster import wait_until
+from tests.gpu.machine import Job, Machine
+from tests.gpu.ranks import JOBS, hook_log
+
+pytestmark = pytest.mark.root
+
+on_both = pytest.mark.parametrize(
+    "machine", ["fake", pytest.param("real", marks=pytest.mark.gpu)], indirect=True
+)
+on_fake = pytest.mark.parametrize("machine", ["fake"], indirect=True)
+
+
+@pytest.fixture(scope="module")
+def _machines(tmp_path_factory, tools):
+    started = {}
+
+    def get(kind):
+        if kind not in started:
+            started[kind] = Machine(tmp_path_factory.mktemp(kind), tools, real=kind == "real")
+            started[kind].cluster.ranksnap("up")
+        return started[kind]
+
+    yield get
+    for machine in started.values():
+        machine.cluster.ranksnap("down")
+
+
+@pytest.fixture
+def machine(request, _machines):
+    machine = _machines(request.param)
+    yield machine
+    for gate in machine.gates.iterdir():
+        gate.unlink()
+    for job in machine.folder.glob("job-*"):
+        if (job / "step.0").exists() and not (job / "status").exists() and not (job / "losses.0").exists():
+            print(machine.cluster.ranksnap("logs", job.name, check=False).stdout[-3000:])
+            machine.cluster.ranksnap("kill", job.name, check=False)
+
+
+def states(machine):
+    return [machine.driver.state(pid) for pid in machine.gpu_users()]
+
+
+def stop_and_restore(machine, job):
+    assert len(machine.gpu_users()) == len(job.ranks)
+    saved = job.ranksnap("checkpoint", "--stop").json
+    assert saved["warnings"] == []
+    assert wait_until(lambda: not machine.gpu_users(), "the GPU's memory to be freed")
+    job.ranksnap("restore")
+    assert states(machine) == ["running"] * len(job.ranks)
+
+
+@on_both
+def test_two_ranks_are_stopped_and_restored_bit_for_bit(machine):
+    job = machine.gpu_job()
+    stop_and_restore(machine, job)
+    job.finish()
+
+
+@on_both
+def test_when_one_rank_cannot_be_dumped_both_gpus_run_again(machine):
+    name = secrets.token_hex(8)
+    with socket.create_server(f"\0{name}", family=socket.AF_UNIX) as outside, ThreadPoolExecutor(1) as pool:
+        job = machine.gpu_job(wrapper=[JOBS / "gpu_saboteur.py", name])
+        checkpoint = pool.submit(job.ranksnap, "checkpoint", "--stop", check=False)
+        outside.settimeout(60)
+        with outside.accept()[0] as connection:
+            connection.sendall(b".")
+            result = checkpoint.result()
+
+    assert (result.code, result.json["state"]) == (1, "rolled_back"), result
+    assert "criu dump failed" in result.json["error"], result
+    assert states(machine) == ["running", "running"]
+    job.finish()
+
+
+@on_both
+def test_gloo_ranks_with_loader_workers_survive_a_checkpoint_and_then_a_stop(machine):
+    job = machine.gpu_job(workers=2)
+    job.ranksnap("checkpoint")
+    job.make_progress()
+    stop_and_restore(machine, job)
+    job.finish()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("machine", ["real"], indirect=True)
+def test_one_nccl_rank_with_loader_workers_survives_a_stop(machine):
+    job = machine.gpu_job(ranks=1, backend="nccl", workers=2)
+    stop_and_restore(machine, job)
+    job.finish()
+
+
+@on_both
+def test_the_job_outlives_an_agent_that_dies_while_its_gpus_are_held(machine):
+    job = machine.gpu_job()
+    pids = list(machine.gpu_users())
+    for action, state in (("lock", "locked"), ("checkpoint", "checkpointed")):
+        (machine.gates / action).touch()
+        with machine.cluster.spawn("checkpoint", job.name) as command:
+            wait_until(lambda state=state: all(machine.driver.state(pid) == state for pid in pids), state)
+            machine.cluster.crash("agent")
+            (machine.gates / action).unlink()
+            job.make_progress()
+            assert states(machine) == ["running", "running"]
+
+            machine.cluster.ranksnap("up")
+            output = command.communicate(timeout=120)
+            assert command.returncode == 1, output
+    job.finish()
+
+
+@on_fake
+def test_nccl_ranks_are_cut_stopped_and_restored(machine):
+    job = Job(machine, 2)
+    job.start_each([JOBS / "nccl_rank.py", job.folder, 2])
+    job.ranksnap("checkpoint")
+    stop_and_restore(machine, job)
+    job.finish()
+
+
+@on_fake
+def test_nccl_ranks_that_share_a_gpu_are_refused_before_any_pause(machine):
+    job = Job(machine, 3)
+    job.start_each([JOBS / "nccl_rank.py", job.folder, 3])
+    result = job.ranksnap("checkpoint", check=False).json
+    assert result["state"] == "refused"
+    assert "NCCL ranks that share" in result["error"]
+    job.finish()
+
+
+@on_fake
+def test_hooks_run_in_order_and_one_that_raises_or_hangs_rolls_back(machine):
+    job = Job(machine, 2)
+    job.start_each([JOBS / "hooks_rank.py", job.folder])
+    job.ranksnap("checkpoint", "--stop")
+    job.ranksnap("restore")
+    step = hook_log(job.folder, 0)[0][1]
+    for rank in job.ranks:
+        assert hook_log(job.folder, rank) == [(name, step) for name in ("flush", "close", "open", "greet")]
+
+    for fault, words in (("raise", "close raised OSError"), ("hang", "close has not returned")):
+        (job.folder / f"{fault}.close.1").touch()
+        result = job.ranksnap("checkpoint", "--stop", check=False)
+        assert (result.code, result.json["state"]) == (1, "rolled_back"), result
+        assert "rank 1" in result.json["error"] and words in result.json["error"]
+        job.make_progress()
+        (job.folder / f"{fault}.close.1").unlink()
+        wait_until(lambda: all(hook_log(job.folder, rank)[-1][0] == "greet" for rank in job.ranks))
+    job.finish()
+
+
+@on_fake
+def test_a_job_finds_no_io_uring_unless_it_asks_for_it(machine):
+    """torchrun opens one whatever the environment says."""
+    code = "import ctypes as c; c.CDLL(None, use_errno=True).syscall(425, 0, 0); print(c.get_errno())"
+
+    def error(**environment):
+        run = ["run", "--job", f"ring-{secrets.token_hex(3)}", "--", sys.executable, "-c", code]
+        return int(machine.cluster.ranksnap(*run, env=environment).stdout)
+
+    assert error() == errno.ENOSYS
+    assert error(RANKSNAP_IO_URING="1") == int(subprocess.check_output([sys.executable, "-c", code]))
