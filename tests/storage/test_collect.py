@@ -13,11 +13,11 @@ DATA = noise(300_000)
 class Stepper:
     """Stops a store before its n-th request, so that something else can happen just there."""
 
-    def __init__(self, location, stop_at):
+    def __init__(self, location, stop_at, requests="get size under folders put add delete"):
         self.store = Store(location)
         self.stopped, self.go_on = asyncio.Event(), asyncio.Event()
         self._left = stop_at
-        for name in ("get", "size", "under", "folders", "put", "add", "delete"):
+        for name in requests.split():
             setattr(self.store._objects, name, self._counted(getattr(self.store._objects, name)))
 
     def _counted(self, request):
@@ -64,9 +64,11 @@ async def test_a_lender_may_go_at_any_moment_of_an_upload(store, backend, image,
         node = Stepper(backend.location, moment)
         await node.start(node.store.upload(f"new{moment}", source))
         await store.drop(f"lender{moment}")
-        await store.collect()
+        # The worst case: the collection has decided, but deletes only after the upload's last look.
+        server = Stepper(backend.location, 0, "delete")
+        await server.start(server.store.collect())
         tree = await node.finish()
-        await store.collect()
+        await server.finish()
         assert await restores(store, tree, source), moment
         borrowed.add(tree.stored_bytes < PAGE)
         await store.drop(f"new{moment}")
