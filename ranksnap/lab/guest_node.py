@@ -18,8 +18,11 @@ from ranksnap.lab.node import Node, RunningNode
 from ranksnap.model.errors import Unavailable
 from ranksnap.toolchain.commands import search_path, tail
 
+# Told that byte-wise string moves are fast, Linux and glibc use them, and the emulator loops on each byte.
+_CPU = "max,-erms,-fsrm"
 _MEMORY_MIB = 2048
-_AGENT_SECONDS = 240
+_AGENT_SECONDS = 480
+_TIMED_OUT = 124
 # Each of these spares the emulator work. An init that fails ends QEMU, with the reason in its log.
 _KERNEL_OPTIONS = (
     "console=ttyS0 quiet panic=-1 net.ifnames=0 mitigations=off no5lvl init_on_alloc=0 "
@@ -54,7 +57,7 @@ class GuestNode(Node):
         self._write_configuration(shared)
         self.hub.plug(self.name, f"tuntap add {self.name} mode tap")
         machine = [
-            *("qemu-system-x86_64", "-accel", "tcg", "-cpu", "max", "-m", str(_MEMORY_MIB)),
+            *("qemu-system-x86_64", "-accel", "tcg", "-cpu", _CPU, "-m", str(_MEMORY_MIB)),
             *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio"),
             *("-kernel", str(image.kernel), "-initrd", str(image.initrd)),
             *("-append", f"{_KERNEL_OPTIONS} NODE={self.name}"),
@@ -95,12 +98,13 @@ class GuestNode(Node):
 
     def start(self, settings: Mapping[str, str]) -> RunningNode:
         qemu = self._qemu.wait_until(self._answers)
-        script = ["timeout", str(_AGENT_SECONDS), "sh", "/lab/agent.sh", str(time.time())]
+        script = ["timeout", str(_AGENT_SECONDS), "bash", "/lab/agent.sh", str(time.time())]
         code, output = guest_command.capture(self._connect, script, agent_environment(settings))
         if code != 0:
             log = self._qemu.log.with_name(f"{self.name}-agent.log")
             last_words = tail((log.read_text(errors="replace") if log.exists() else "") + output)
-            raise Unavailable(f"the agent of {self.name} did not start. Its log, {log}, ends:\n{last_words}")
+            what = f"was not ready after {_AGENT_SECONDS} s" if code == _TIMED_OUT else "did not start"
+            raise Unavailable(f"the agent of {self.name} {what}. Its log, {log}, ends:\n{last_words}")
         return RunningNode(name=self.name, address=self.address, agent_pid=output.split()[-1], pid=qemu.pid)
 
     def become(self, command: Sequence[str], settings: Mapping[str, str]) -> NoReturn:

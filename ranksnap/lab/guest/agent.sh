@@ -12,8 +12,10 @@ if ! agent --status --name ranksnap; then
     agent --start --name ranksnap --background --make-pidfile --output "/logs/$RANKSNAP_NODE-agent.log" \
         --startas /usr/local/bin/ranksnap -- agent
 fi
+read -r pid < /run/agent.pid
+# Only bash's built-ins: under emulation, starting `sleep` would take half the CPU from the agent.
 until [ -S "$RANKSNAP_NODE_DIR/agent.sock" ]; do
-    agent --status
-    sleep 0.3
+    [ -e "/proc/$pid" ]
+    read -rt 0.2 <> /dev/ptmx || true
 done
-cat /run/agent.pid
+echo "$pid"
