@@ -168,6 +168,7 @@ class _Rank:
         status, text = self._handle(header.removeprefix(f"{_PROTOCOL} "), body)
         answer = f"{_PROTOCOL} {status} {_VERSION}\n{text}"
         connection.sendall(answer.encode("ascii", "backslashreplace"), socket.MSG_NOSIGNAL)
+        connection.shutdown(socket.SHUT_RDWR)  # A child that a hook has forked holds the connection too.
 
     def _handle(self, verb: str, body: str) -> tuple[str, str]:
         if verb == "hold":

@@ -47,7 +47,7 @@ class Ranks(Progress):
         # Not under `folder`, whose path may be too long for a socket.
         self._control = tempfile.TemporaryDirectory()
         self.control = Path(self._control.name)
-        libraries = (tools / f"preload/libranksnap_{name}.so" for name in ("collectives", "gpu_staging"))
+        libraries = sorted(tools.glob("preload/*.so"))
         self._environment = {
             **os.environ,
             "LD_PRELOAD": ":".join(map(str, libraries)),

@@ -64,6 +64,15 @@ def test_ranks_stop_at_the_same_safepoint_where_hooks_may_communicate(fake, rank
     ranks.finish()
 
 
+def test_calls_through_dlsym_are_counted(ranks):
+    processes, holder = ranks.start("nccl_rank.py", 2, 2, "--by-handle"), Cut(ranks.control)
+    steps = ranks.step(0)
+    (report,) = agree(holder, [processes])
+    assert [tally.low >= steps for name, tally in report.tallies.items() if "/" not in name] == [True, True]
+    holder.release(processes)
+    ranks.finish()
+
+
 def test_nccl_ranks_that_share_a_gpu_are_refused(fake, ranks):
     processes = ranks.start("nccl_rank.py", 3, 3)
     nccl_ranks = Cut(ranks.control).nccl_ranks(processes)

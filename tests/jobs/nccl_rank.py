@@ -1,6 +1,6 @@
 """A rank of the fake NCCL, with two communicators, grouped and plain sends, and uneven timing.
 
-    RANK=0 python3 nccl_rank.py FOLDER SIZE [--safepoint]
+    RANK=0 python3 nccl_rank.py FOLDER SIZE [--safepoint] [--by-handle]
 
 FOLDER is used as by gpu_rank.py. While FOLDER/late.RANK exists, the rank stalls before its next step.
 """
@@ -19,6 +19,7 @@ from ranksnap import hooks
 folder, size, rank = Path(sys.argv[1]), int(sys.argv[2]), int(os.environ["RANK"])
 device = Device(index=rank % 2)
 framework = ctypes.CDLL("libframework.so")
+nccl = ctypes.CDLL("libnccl.so.2")
 world, mirror = ctypes.c_void_p(), ctypes.c_void_p()
 
 
@@ -29,7 +30,10 @@ def call(name, *arguments):
 
 def total(comm, value):
     value = ctypes.c_uint64(value)
-    call("all_reduce", comm, ctypes.byref(value))
+    if "--by-handle" in sys.argv:  # as vLLM does
+        assert nccl.ncclAllReduce(ctypes.byref(value), ctypes.byref(value), 1, 5, 0, comm, None) == 0
+    else:
+        call("all_reduce", comm, ctypes.byref(value))
     device.call("cuCtxSynchronize")
     return value.value
 
