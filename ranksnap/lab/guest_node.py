@@ -18,8 +18,6 @@ from ranksnap.lab.node import Node, RunningNode
 from ranksnap.model.errors import Unavailable
 from ranksnap.toolchain.commands import search_path, tail
 
-# Told that byte-wise string moves are fast, Linux and glibc use them, and the emulator loops on each byte.
-_CPU = "max,-erms,-fsrm"
 _MEMORY_MIB = 2048
 _AGENT_SECONDS = 480
 _TIMED_OUT = 124
@@ -57,7 +55,7 @@ class GuestNode(Node):
         self._write_configuration(shared)
         self.hub.plug(self.name, f"tuntap add {self.name} mode tap")
         machine = [
-            *("qemu-system-x86_64", "-accel", "tcg", "-cpu", _CPU, "-m", str(_MEMORY_MIB)),
+            *("qemu-system-x86_64", "-accel", "tcg", "-cpu", "max", "-m", str(_MEMORY_MIB)),
             *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio"),
             *("-kernel", str(image.kernel), "-initrd", str(image.initrd)),
             *("-append", f"{_KERNEL_OPTIONS} NODE={self.name}"),
