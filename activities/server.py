@@ -1,7 +1,8 @@
 """The activities on the server's task queue: those that need the ledger, or the store as a whole."""
 
+from typing import TYPE_CHECKING
+
 from ranksnap.activities.durable import durable
-from ranksnap.ledger import Ledger
 from ranksnap.model.errors import NotFound
 from ranksnap.model.events import NewEvent, NodeJoined, OperationRequested
 from ranksnap.model.job import Job
@@ -11,9 +12,12 @@ from ranksnap.model.steps import Admission, Limits
 from ranksnap.settings import Settings
 from ranksnap.storage import Store
 
+if TYPE_CHECKING:  # agents import this module too, and SQLAlchemy would be a third of their start-up
+    from ranksnap.ledger import Ledger
+
 
 class Server:
-    def __init__(self, settings: Settings, store: Store, ledger: Ledger) -> None:
+    def __init__(self, settings: Settings, store: Store, ledger: "Ledger") -> None:
         self._limits = Limits.model_validate(settings, from_attributes=True)
         self._store = store
         self._ledger = ledger
