@@ -3,8 +3,8 @@
 import os
 import platform
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import NoReturn
 
@@ -69,15 +69,15 @@ class Lab:
             write_private(self._layout_file, layout.model_dump_json())
             members = self._nodes(layout)
             self._lay_network(members)
-            if layout.rdma:
-                self._boot([node for node in members if isinstance(node, GuestNode)], layout.store)
+            self._boot(members, layout)
             endpoints = self.services.start("postgres", "temporal")
             self._hub.relay([endpoints.api, endpoints.temporal, layout.store, *layout.settings.values()])
             self._say(f"Waiting for {', '.join(node.name for node in members)}")
-            with ThreadPoolExecutor(len(members)) as pool:
-                started = [pool.submit(node.start, self._settings(node, layout)) for node in members]
+            # Unlike an executor, this pool does not make Ctrl-C wait for a slow guest.
+            with ThreadPool(len(members)) as pool:
+                started = pool.map_async(lambda node: node.start(self._settings(node, layout)), members)
                 self.services.start("server")
-                return [node.result() for node in started]
+                return started.get()
 
     def become(self, name: str, command: Sequence[str]) -> NoReturn:
         """Runs the command on a node, in place of this process."""
@@ -141,15 +141,19 @@ class Lab:
             hosts.chmod(0o644)
             self._hub.start()
 
-    def _boot(self, guests: list[GuestNode], store: str) -> None:
-        image = guest_image.guest_image(self._say)
-        write_payload(self._home / "lab", image)
-        for guest in guests:
-            guest.boot(image, store)
+    def _boot(self, nodes: list[Node], layout: _Layout) -> None:
+        if layout.rdma:
+            image = guest_image.guest_image(self._say)
+            write_payload(self._home / "lab", image)
+        for node in nodes:
+            if isinstance(node, GuestNode):
+                node.boot(image, layout.store)
+            elif isinstance(node, namespace_node.NamespaceNode):
+                node.boot()
 
     def _remove_nodes(self) -> None:
         if layout := self._layout():
-            with ThreadPoolExecutor(layout.nodes) as pool:
-                list(pool.map(lambda node: node.stop(), self._nodes(layout)))
+            with ThreadPool(layout.nodes) as pool:
+                pool.map(lambda node: node.stop(), self._nodes(layout))
         self._hub.stop()
         self._layout_file.unlink(missing_ok=True)

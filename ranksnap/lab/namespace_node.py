@@ -43,7 +43,8 @@ class NamespaceNode(Node):
     def _enter(self) -> list[str]:
         return self._holder.enter("--mount", "--uts")
 
-    def start(self, settings: Mapping[str, str]) -> RunningNode:
+    def boot(self) -> None:
+        """Makes the namespaces, unless they are there."""
         if not self._holder.process:
             self.stop()
             try:
@@ -51,6 +52,8 @@ class NamespaceNode(Node):
             except BaseException:
                 self.stop()
                 raise
+
+    def start(self, settings: Mapping[str, str]) -> RunningNode:
         if not self._agent.daemon.process:
             self._agent.start(_environment(settings), self._enter())
         agent = self._agent.daemon.wait_until(self._agent.ready)

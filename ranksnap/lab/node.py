@@ -41,7 +41,7 @@ class Node(ABC):
 
     @abstractmethod
     def start(self, settings: Mapping[str, str]) -> RunningNode:
-        """Starts whatever is not running, and returns when the agent is ready."""
+        """Starts the booted node's agent unless it is running, and returns when it is ready."""
 
     @abstractmethod
     def become(self, command: Sequence[str], settings: Mapping[str, str]) -> NoReturn:

@@ -53,7 +53,7 @@ class Postgres:
     def _clear_remains(self) -> None:
         """A killed server's backends and lock file would keep the next one from starting."""
         inside = (process for process in everyone() if process.shares("cwd", self._data))
-        end((p for p in inside if "".join(p.words("cmdline")).startswith("postgres: ")), 5, signal.SIGQUIT)
+        end((process for process in inside if process.words("comm") == ["postgres\n"]), 5, signal.SIGQUIT)
         (self._data / "postmaster.pid").unlink(missing_ok=True)
 
     def _create(self, programs: Path, role: str, password: str) -> None:

@@ -43,7 +43,7 @@ class HostProcess:
                 os.kill(self.pid, number)
 
     def words(self, file: str) -> list[str]:
-        """Its `cmdline` or its `environ`."""
+        """Its `cmdline`, `environ` or `comm`."""
         try:
             return os.fsdecode(Path(f"/proc/{self.pid}/{file}").read_bytes()).split("\0")
         except OSError:

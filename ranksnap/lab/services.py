@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from http.client import HTTPException
 from pathlib import Path
 from typing import Literal, get_args
+from urllib.parse import unquote
 
 from ranksnap import paths
 from ranksnap.lab.agent import RANKSNAP, Agent
@@ -47,6 +48,7 @@ class Services:
     @property
     def store(self) -> str:
         store = self._setting("STORE", self.home / "store")
+        store = unquote(store.removeprefix("file://")) if store.startswith("file:///") else store
         return store if "://" in store else str(Path(store).expanduser().absolute())
 
     @property

@@ -2,12 +2,13 @@
 set -eu
 agent() { start-stop-daemon --quiet --pidfile /run/agent.pid "$@"; }
 
+# The emulated clock is only set to the second, and traces compare times between nodes.
+[ -e /run/agent.pid ] || date --set "@$1" > /dev/null
+
 changed=$(sh /lab/unpack.sh)
 [ -z "$changed" ] || agent --stop --oknodo --name ranksnap --retry TERM/10/KILL/10
 
 if ! agent --status --name ranksnap; then
-    # The emulated clock is only set to the second, and traces compare times between nodes.
-    [ -e /run/agent.pid ] || date --set "@$1" > /dev/null
     rm -f "$RANKSNAP_NODE_DIR/agent.sock"
     agent --start --name ranksnap --background --make-pidfile --output "/logs/$RANKSNAP_NODE-agent.log" \
         --startas /usr/local/bin/ranksnap -- agent
