@@ -2,15 +2,17 @@
 
 import asyncio
 import functools
+import logging
 from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
 from temporalio import activity
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from ranksnap.model.errors import RanksnapError, Unavailable
 
+log = logging.getLogger(__name__)
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -33,7 +35,11 @@ def durable(function: Callable[P, Coroutine[Any, Any, R]]) -> Callable[P, Corout
             return await function(*args, **kwargs)
         except RanksnapError as error:
             again = isinstance(error, Unavailable)
-            raise ApplicationError(str(error), type=type(error).__name__, non_retryable=not again) from None
+            log.warning("%s: %s", step_name(function), error)
+            expected = ApplicationErrorCategory.BENIGN  # which keeps a traceback out of the log
+            raise ApplicationError(
+                str(error), type=type(error).__name__, non_retryable=not again, category=expected
+            ) from None
         finally:
             heart.cancel()
 

@@ -251,5 +251,6 @@ def _explain(departure: NewEvent) -> StepError | RankLost:
     if left.exit_code == 0:
         return StepError(f"the job has finished on {left.node}")
     if left.reason == "exited":
-        return RankLost(f"the job's command exited with code {left.exit_code} on {left.node}")
+        lost = f", and with it {', '.join(left.paused)}" if left.paused else ""
+        return RankLost(f"the job's command exited with code {left.exit_code} on {left.node}{lost}")
     return RankLost(f"the job was {left.reason} on {left.node}")

@@ -33,7 +33,11 @@ class Demo:
     def move_a_tcp_job(self) -> None:
         _heading("A TCP job on n1 and n2 moves to n3 and n4")
         self.show("lab", "up", "--nodes", "4")
-        job = ("python3", shutil.copy(Path(__file__).with_name("demo_job.py"), self._share), str(self._share))
+        job = (
+            "python3",
+            str(shutil.copy(Path(__file__).with_name("demo_job.py"), self._share)),
+            str(self._share),
+        )
         self._start("counter", "n1", job)
         self._start("counter", "n2", (*job, "n1"))
         self._await_log("counter", r"^\d+ messages, at 10.77.0.2$")

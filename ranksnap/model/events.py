@@ -31,6 +31,8 @@ class NodeLeft(Record):
     keeper: str
     reason: Departure
     exit_code: int | None = None
+    paused: tuple[str, ...] = ()
+    """The ranks that were being held for a checkpoint, if the job failed in the midst of one."""
 
 
 class OperationRequested(Record):

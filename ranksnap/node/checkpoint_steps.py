@@ -23,9 +23,11 @@ from ranksnap.model.steps import (
 from ranksnap.node import files, included, preflight, processes, shm, tcp
 from ranksnap.node.gpu import Staging
 from ranksnap.node.image import Image, SavedJob
+from ranksnap.node.init import LEADER
 from ranksnap.node.lease import Lease
 from ranksnap.node.workload import Workload
 
+_MOST_NAMED = 8
 _NO_CUDA = "no rank has a CUDA context"
 
 
@@ -39,6 +41,7 @@ class CheckpointSteps:
         self._locked: list[Process] = []
         self._verbs_ranks = 0
         self._pin = ExitStack()
+        self._ranks: list[Process] = []
         self._frozen: list[Process] = []
         self._lost: list[Process] = []
         self._table: IdTable | None = None
@@ -81,7 +84,7 @@ class CheckpointSteps:
         self._lease.will_undo("quiesce", lambda: job.unlock(limits.gpu_lock_seconds))
         self._locked, self._lost, self._table, self._tables = [], [], None, IdTables()
         ranks = job.processes()
-        report = CutReport()
+        self._ranks, report = ranks, CutReport()
         if not cut.agreed:
             report = job.cut.hold(ranks, cut.peers, self._lease.bounded(limits.gpu_lock_seconds))
             if not report.empty:
@@ -215,6 +218,11 @@ class CheckpointSteps:
             self._demand_all_alive()
         gpus = self._gpus() if step in ("quiesce", "cuda-checkpoint") else ()
         return Revived(table=self._table, pause_seconds=self._lease.pause_seconds, gpus=gpus)
+
+    def held(self) -> tuple[str, ...]:
+        """For when the job fails in a pause: the ranks that are known to have died, or else all."""
+        ranks = self._lost or [rank for rank in self._ranks if rank.job_pid != LEADER]
+        return tuple(map(str, dict.fromkeys(ranks)))[:_MOST_NAMED]
 
     def _demand_all_alive(self) -> None:
         if self._lost:

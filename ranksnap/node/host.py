@@ -20,6 +20,7 @@ from ranksnap.model.placement import move_addresses
 from ranksnap.model.steps import Target, TargetChecked
 from ranksnap.node import files, tcp
 from ranksnap.node.gpu import local_gpus, plan_devices
+from ranksnap.node.image import Image
 from ranksnap.node.rdma import local_devices
 from ranksnap.settings import Settings
 
@@ -92,9 +93,9 @@ def _hardware_problems(saved: Footprint, here: Host) -> Iterator[str]:
             f"{', '.join(sorted(needed))} on {old.node}. Bring its ports up, or choose another node."
         )
     need = saved.memory_bytes + saved.gpu.bytes
-    if need > (free := shutil.disk_usage(paths.node_dir()).free):
+    if need > (free := shutil.disk_usage(Image.home()).free):
         yield (
-            f"{here.node} has {free >> 20:,} MiB free in {paths.node_dir()}, and the image needs about "
+            f"{here.node} has {free >> 20:,} MiB free in {Image.home()}, and the image needs about "
             f"{need >> 20:,} MiB. Free some room."
         )
 

@@ -43,13 +43,19 @@ class SavedJob(Record):
 class Image:
     folder: Path
 
+    @staticmethod
+    def home() -> Path:
+        """Where all of the node's images are. It may be a disk of its own."""
+        (folder := paths.node_dir() / "images").mkdir(mode=0o700, exist_ok=True)
+        return folder
+
     @classmethod
     def of(cls, attempt: Attempt) -> "Image":
-        return cls(paths.node_dir() / "images" / f"{attempt.operation}.{attempt.job}")
+        return cls(cls.home() / f"{attempt.operation}.{attempt.job}")
 
     @classmethod
     def all(cls) -> list["Image"]:
-        return [cls(folder) for folder in paths.node_dir().glob("images/*")]
+        return [cls(folder) for folder in cls.home().glob("op-*")]
 
     @property
     def job_and_operation(self) -> tuple[str, str]:
@@ -74,9 +80,9 @@ class Image:
 
     def create(self) -> None:
         """Keeps the staging files, which are made ahead of the dump."""
-        self.folder.parent.mkdir(mode=0o700, exist_ok=True)
         shutil.rmtree(self.criu, ignore_errors=True)
-        self.criu.mkdir(parents=True)
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+        self.criu.mkdir()
 
     @contextmanager
     def pinned(self) -> Iterator[None]:

@@ -92,7 +92,13 @@ class JobFolder:
 
 
 def departure_event(
-    job: str, node: str, keeper: str, actor: str, reason: Departure, exit_code: int | None = None
+    job: str,
+    node: str,
+    keeper: str,
+    actor: str,
+    reason: Departure,
+    exit_code: int | None = None,
+    paused: tuple[str, ...] = (),
 ) -> NewEvent:
-    body = NodeLeft(node=node, keeper=keeper, reason=reason, exit_code=exit_code)
+    body = NodeLeft(node=node, keeper=keeper, reason=reason, exit_code=exit_code, paused=paused)
     return NewEvent(key=f"{keeper}/left", job=job, time=datetime.now(UTC), actor=actor, body=body)

@@ -79,12 +79,15 @@ class Keeper:
 
     def _wind_up(self) -> None:
         job, stay, by = self._job, self._orders.stay, self._dismissed_by or self._orders.restore
+        reason, exit_code = job.departure
+        paused = self._checkpoint.held() if exit_code and self._lease.holding else ()
         with self._lease.last_turn(_PATIENCE_SECONDS):
             job.remove()
         self._lease.end_pause()
         job.flush(_PATIENCE_SECONDS)
-        reason, exit_code = job.departure
-        self._departure = departure_event(stay.job, stay.node, stay.keeper, stay.user, reason, exit_code)
+        self._departure = departure_event(
+            stay.job, stay.node, stay.keeper, stay.user, reason, exit_code, paused
+        )
         if by and reason in ("stopped", "killed"):
             self._departure = self._departure.model_copy(
                 update={"actor": by.actor, "operation": by.operation}

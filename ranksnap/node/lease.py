@@ -39,6 +39,10 @@ class Lease:
         self._paused_at: float | None = None
         self.pause_seconds: float | None = None
 
+    @property
+    def holding(self) -> bool:
+        return bool(self._undos)
+
     def step(self, attempt: Attempt, key: str, do: Callable[[], T]) -> T:
         """Runs `do` once for this key. A repeat gives the same result, or the same error."""
         with self._turn:

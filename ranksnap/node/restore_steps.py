@@ -6,7 +6,7 @@ from contextlib import suppress
 from ranksnap.model.errors import StepError
 from ranksnap.model.process import Process
 from ranksnap.model.steps import Attempt, Done, IdTables, Nothing, Placement, Revived
-from ranksnap.node import included, processes, shm
+from ranksnap.node import included, processes, shm, tcp
 from ranksnap.node.criu_images import CriuImages
 from ranksnap.node.image import Image, SavedJob
 from ranksnap.node.lease import Lease
@@ -37,7 +37,9 @@ class RestoreSteps:
         images.prepare(placement.addresses, set(placement.outside))
         shm.load(job.namespaces.root, image.shm)
         included.load(job.namespaces, job.owner, image.included)
-        job.network.take(images.sockets())
+        sockets = images.sockets()
+        tcp.wait_until_free(s.local for s in sockets if s.peer is None)
+        job.network.take(sockets)
         closed = len(placement.outside)
         return Done(note=f"closed {closed} connections that led outside the job" if closed else "")
 
@@ -66,15 +68,15 @@ class RestoreSteps:
                     os.sched_setaffinity(tid, cpus)
 
     def connect(self, attempt: Attempt, tables: IdTables) -> Done:
-        ranks = self._job.processes()
-        self._job.verbs.connect(ranks, tables.tables)
+        # Ahead of the release: a restored connection takes a second to get over one dropped packet.
+        self._job.network.release()
+        self._job.verbs.connect(self._job.processes(), tables.tables)
         return Done() if self._saved.verbs_ranks else Done(skipped=True, note="no rank uses RDMA")
 
     def release(self, attempt: Attempt, _: Nothing) -> Done:
         job = self._job
         if dead := processes.dead(self._held):
             raise StepError(f"{', '.join(map(str, dead))} died before the job was released")
-        job.network.release()
         job.proceed()
         job.verbs.release(job.processes())
         job.unlock(attempt.limits.gpu_lock_seconds)

@@ -1,18 +1,22 @@
 """The node's TCP sockets, and which of them are a job's."""
 
+import errno
 import os
 import socket
 import struct
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from ipaddress import IPv6Address, ip_address
 from pathlib import Path
 from typing import NamedTuple
 
+from ranksnap.model.errors import StepError
 from ranksnap.model.host import Endpoint, TcpSocket
 from ranksnap.node import processes, syscalls
 
 ESTABLISHED, SYN_SENT, SYN_RECV, CLOSE, CLOSE_WAIT, LAST_ACK, LISTEN, CLOSING = 1, 2, 3, 7, 8, 9, 10, 11
+_LINGER_SECONDS = 65
 
 
 class Entry(NamedTuple):
@@ -76,6 +80,22 @@ def unaccepted(held: Sequence[Entry]) -> list[Endpoint]:
         if (entry.inode in listeners and entry.unread)
         or (entry.state == SYN_RECV and entry.port in listeners.values())
     ]
+
+
+def wait_until_free(listeners: Iterable[Endpoint]) -> None:
+    """Closed connections can hold a port for a minute after their job has exited."""
+    deadline = time.monotonic() + _LINGER_SECONDS
+    for listener in listeners:
+        with socket.socket(socket.AF_INET6 if ":" in listener.ip else socket.AF_INET) as trial:
+            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            while True:
+                try:
+                    trial.bind((listener.ip, listener.port))
+                    break
+                except OSError as error:
+                    if error.errno != errno.EADDRINUSE or time.monotonic() > deadline:
+                        raise StepError(f"the job cannot listen at {listener}: {error.strerror}") from None
+                time.sleep(0.2)
 
 
 def abort_on_close(pids: Iterable[int]) -> None:

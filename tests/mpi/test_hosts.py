@@ -1,0 +1,15 @@
+import pytest
+
+from ranksnap.cli.mpirun import hosts
+from ranksnap.model.errors import BadUsage
+
+
+def test_hosts_come_from_options_and_from_files_as_people_save_them(tmp_path):
+    file = tmp_path / "hosts"
+    file.write_bytes("\ufeffc slots=2\r\n\r\n# spare\r\n  me@d  # slow\r\n".encode())
+    assert list(hosts(["-H", "a:2,b", f"--hostfile={file}", "-np", "4", "solver"])) == ["a", "b", "c", "d"]
+
+
+def test_a_hostfile_that_is_missing_is_named(tmp_path):
+    with pytest.raises(BadUsage, match=r"cannot read the hostfile .*absent"):
+        list(hosts(["--hostfile", str(tmp_path / "absent")]))

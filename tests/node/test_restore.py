@@ -1,0 +1,212 @@
+"""What comes back in a restore, through the command line, the workflows and CRIU."""
+
+import subprocess
+
+import pytest
+
+from tests.cluster import wait_until
+from tests.exchange import Exchange
+from tests.node.script import Script
+
+
+def test_a_tcp_job_with_shared_memory_threads_and_a_child_moves_to_other_nodes(lab, new_job):
+    job = new_job(Exchange).start()
+    saved = lab.ranksnap("checkpoint", job.name, "--stop", "--json").json
+    assert (saved["state"], saved["job"], saved["error"]) == ("succeeded", job.name, None)
+    assert saved["stored_bytes"] > 0 and saved["pause_seconds"] > 0
+    skipped = {(s["step"], s["note"]) for s in saved["steps"] if s["state"] == "skipped"}
+    assert {
+        ("quiesce", "no rank has a CUDA context"),
+        ("cuda-checkpoint", "no rank has a CUDA context"),
+    } < skipped
+    assert job.api.job(job.name).state == "stopped"
+
+    restored = lab.ranksnap("restore", saved["id"], "--map", "n1=n3,n2=n4", "--json").json
+    assert restored["bandwidth"]["before"] > 0 and restored["bandwidth"]["verdict"] != "unmeasured"
+    job.advance()
+    assert "10.77.0.4:" in lab.exec("n3", "ss", "-Htn", "state", "established").stdout
+
+    job.do("migrate", node_map={"n3": "n4", "n4": "n3"})
+    assert [member.node for member in job.api.job(job.name).live] == ["n4", "n3"]
+    job.advance()
+    job.finish()
+    assert job.output().count("done after") == 2
+
+
+def test_an_older_checkpoint_of_a_job_that_ran_on_is_restored_after_its_log_has_grown(new_job):
+    job = new_job(Exchange).start()
+    older = job.do("checkpoint")
+    size = (job.folder / "steps.0").stat().st_size
+    job.advance()
+    newer = job.do("checkpoint")
+
+    early = job.attempt("restore", checkpoint=older.id)
+    assert early.state == "refused" and "still running on n1, n2" in early.error
+    job.finish()
+    assert (job.folder / "steps.0").stat().st_size > size
+    (job.folder / "stop").unlink()
+
+    assert job.api.job(job.name).checkpoint == newer.id
+    assert job.do("restore", checkpoint=older.id).checkpoint == older.id
+    job.advance()
+    job.api.remove_checkpoint(older.id)
+    job.do("kill")
+    assert job.do("restore").checkpoint == newer.id
+    job.advance()
+    job.finish()
+
+
+SYSV = """
+    import ctypes
+    libc = ctypes.CDLL(None)
+    libc.shmat.restype = ctypes.c_void_p
+    segment = libc.shmget(0, 4096, 0o1600)
+    word = ctypes.c_uint64.from_address(libc.shmat(segment, None, 0))
+    libc.shmctl(segment, 0, None)
+    word.value = 42
+"""
+
+
+def test_a_sysv_segment_is_saved_only_because_the_job_has_its_own_ipc_namespace(new_job, tools, tmp_path):
+    code = f"if 1:{SYSV}    import time; open('ready', 'w'); time.sleep(600)"
+    quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    with subprocess.Popen(
+        ["/usr/bin/python3", "-c", code], cwd=tmp_path, start_new_session=True, **quiet
+    ) as plain:
+        try:
+            wait_until((tmp_path / "ready").exists)
+            dump = [tools / "bin/criu", "dump", "--no-default-config", "-t", str(plain.pid), "-D", tmp_path]
+            refusal = subprocess.run([*dump, "--leave-running"], capture_output=True, text=True)
+        finally:
+            plain.kill()
+    assert refusal.returncode and "doesn't live in IPC ns" in refusal.stderr
+
+    job = new_job(Script).start(SYSV, "print('the segment holds', word.value)")
+    job.do("checkpoint", stop=True)
+    job.do("restore", node_map={"n1": "n2"})
+    assert "the segment holds 42" in job.finish()
+
+
+def test_orphans_semaphores_pinning_the_hostname_and_monotonic_time_come_back(new_job):
+    before = """
+        import multiprocessing
+        semaphore = multiprocessing.get_context("spawn").Semaphore(3)
+        orphan = int(subprocess.check_output("sleep 600 >/dev/null & echo $!", shell=True))
+        halted = subprocess.Popen(["sleep", "600"])
+        halted.send_signal(19)
+        os.sched_setaffinity(0, {cpu := max(os.sched_getaffinity(0))})
+        pid, offset = os.getpid(), time.time() - time.monotonic()
+    """
+    after = """
+        assert semaphore.get_value() == 3 and os.getpid() == pid and socket.gethostname() == "n1"
+        assert "sleeping" in open(f"/proc/{orphan}/status").read()
+        assert "stopped" in open(f"/proc/{halted.pid}/status").read()
+        assert os.sched_getaffinity(0) == {cpu}
+        print("the monotonic clock skipped", time.time() - time.monotonic() - offset)
+    """
+    job = new_job(Script).start(before, after)
+    saved = job.do("checkpoint", stop=True)
+    restored = job.do("restore", node_map={"n1": "n3"})
+    assert float(job.finish().split()[-1]) >= (restored.requested - saved.finished).total_seconds() + 0.05
+
+
+def test_logs_that_grew_in_any_mode_and_included_scratch_files_come_back(new_job):
+    before = """
+        os.mkdir("scratch")
+        open("scratch/weights", "w").write("as saved")
+        scratch = open("scratch/weights")
+        logs = [open(mode, mode, buffering=1) for mode in ("w", "w+", "a", "a+")]
+        logs.append(open("w", "r+"))
+        follower = open("a")
+        for log in logs[:4]:
+            print("before", file=log)
+    """
+    after = """
+        for log in logs[:4]:
+            print("after", file=log)
+        print(scratch.read())
+    """
+    job = new_job(Script)
+    job.start(before, after, options=["--include", job.folder / "scratch"])
+    job.do("checkpoint", stop=True)
+    for mode in ("w", "w+", "a", "a+"):
+        with open(job.folder / mode, "a") as log:
+            print("grown", file=log)
+    (job.folder / "scratch/weights").unlink()
+    (job.folder / "scratch").rmdir()
+    job.do("restore")
+    assert "as saved" in job.finish()
+    assert (job.folder / "w").read_text() == "before\nafter\n"
+    assert (job.folder / "a+").read_text() == "before\ngrown\nafter\n"
+
+
+def test_a_connection_that_leads_outside_is_closed_and_the_listener_accepts_again(lab, new_job):
+    before = """
+        listener = socket.create_server(("", 7501))
+        open("listening", "w").close()
+        outsider = listener.accept()[0]
+    """
+    after = """
+        assert outsider.recv(1) == b""
+        listener.accept()[0].sendall(b"welcome back")
+    """
+    client = "import socket, sys; print(socket.create_connection((sys.argv[1], 7501)).recv(99).decode())"
+    job = new_job(Script)
+    waits = f"until test -e {job.folder}/listening; do sleep 0.05; done; exec python3 -c '{client}' n1"
+    with lab.spawn("lab", "exec", "n4", "--", "sh", "-c", waits) as outsider:
+        try:
+            job.start(before, after)
+            job.do("checkpoint", stop=True)
+            restored = job.do("restore", node_map={"n1": "n2"})
+        finally:
+            outsider.kill()
+    assert any("closed 1 connections" in step.note for step in restored.steps)
+    (job.folder / "go").touch()
+    assert lab.exec("n4", "python3", "-c", client, "n2").stdout == "welcome back\n"
+    job.finish()
+
+
+def test_a_target_that_cannot_take_the_job_is_refused_with_every_reason(lab, new_job):
+    before = """
+        listener = socket.create_server(("", 7502))
+        for name in ("missing", "changed", "shorter"):
+            open(name, "w").write("original")
+        kept = [open(name) for name in ("missing", "changed", "shorter")]
+    """
+    job = new_job(Script).start(before)
+    squatter = new_job(Script).start('listener = socket.create_server(("", 7502))', node="n2")
+    moved = job.attempt("migrate", node_map={"n1": "n2"})
+    assert moved.state == "refused" and "port 7502 is in use on n2" in moved.error
+    assert {step.step for step in moved.steps} == {"preflight", "check-target"}
+
+    job.do("checkpoint", stop=True)
+    (job.folder / "missing").unlink()
+    (job.folder / "changed").write_text("replaced, and longer")
+    (job.folder / "shorter").write_text("cut")
+    result = lab.ranksnap("restore", job.name, "--map", "n1=n2", check=False)
+    assert result.code == 1
+    for reason in ("port 7502 is in use", "missing is missing", "changed has changed", "has 3 bytes, not 8"):
+        assert reason in result.stderr, result
+
+    squatter.finish()
+    for name in ("missing", "changed", "shorter"):
+        (job.folder / name).write_text("original")
+    job.do("restore", node_map={"n1": "n2"})
+    job.finish()
+
+
+@pytest.mark.full
+def test_a_port_that_closed_connections_still_hold_is_waited_for(new_job):
+    before = """
+        listener = socket.socket()
+        listener.bind(("", 7503))
+        listener.listen()
+        ours = socket.create_connection(("n1", 7503))
+        theirs = listener.accept()[0]
+    """
+    job = new_job(Script).start(before, "theirs.close(); ours.recv(1)")
+    job.do("checkpoint")
+    job.finish()
+    (job.folder / "go").unlink()
+    job.do("restore")
+    job.finish()

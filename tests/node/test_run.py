@@ -1,0 +1,161 @@
+"""`ranksnap run` as the handle on a job."""
+
+import json
+import os
+import signal
+import sys
+
+import pytest
+
+from ranksnap.node import cgroups, processes, wire
+from tests.cluster import wait_until
+
+
+def run(lab, job, *command, node="n1", before=()):
+    return ("lab", "exec", node, "--", *before, "ranksnap", "run", "--job", job.name, "--", *command)
+
+
+def test_streams_arguments_and_the_exit_code_pass_through(lab, new_job):
+    script = (
+        'tr a-z A-Z; printf %s "$1" | od -An -tx1 >/dev/stderr; env | grep -c -e UCX_TLS -e TOKEN=; exit 7'
+    )
+    job = new_job()
+    command = run(
+        lab, job, "sh", "-c", script, "sh", os.fsdecode(b"\xff $x"), before=["env", "-i", *kept(lab)]
+    )
+    result = lab.ranksnap(*command, stdin="hello\n", check=False)
+    assert (result.code, result.stdout, result.stderr.split()) == (7, "HELLO\n0\n", ["ff", "20", "24", "78"])
+    assert job.api.job(job.name).members[0].exit_code == 7
+    assert "HELLO" in lab.logs(job.name)
+
+
+def kept(lab):
+    node_dir = lab.home / "nodes/n1"
+    return [
+        f"PATH={os.path.dirname(sys.executable)}:/usr/bin",
+        f"RANKSNAP_NODE_DIR={node_dir}",
+        "RANKSNAP_TOKEN=x",
+    ]
+
+
+def test_the_job_has_the_callers_identity_and_namespaces_of_its_own(lab, new_job):
+    """The caller imports what it needs as root, since the checkout may be closed to other users."""
+    job, cpu = new_job(), max(os.sched_getaffinity(0))
+    report = (
+        "id -u; id -G; umask; ulimit -n; nice; grep Cpus_allowed_list /proc/self/status; ls -A /dev/shm;"
+        "readlink /proc/self/ns/pid /proc/self/ns/ipc /proc/self/ns/uts /proc/self/ns/time /proc/self/ns/mnt"
+    )
+    caller = (
+        "import os, resource, sys, encodings.latin_1; from ranksnap.cli.run import launch; os.chdir('/');"
+        f"os.umask(0o27); os.nice(3); os.sched_setaffinity(0, {{{cpu}}});"
+        "resource.setrlimit(resource.RLIMIT_NOFILE, (77, 77));"
+        "os.environ['RANKSNAP_NODE_DIR'] = '/proc/self/fd/%d' % os.open(os.environ['RANKSNAP_NODE_DIR'], 0);"
+        "os.setgroups([5, 6]); os.setgid(4321); os.setuid(4321);"
+        f"sys.exit(launch({job.name!r}, 1, ['/bin/sh', '-c', {report!r}], (), detach=False))"
+    )
+    lines = lab.exec("n1", "python3", "-c", caller).stdout.splitlines()
+    niceness = str(os.nice(0) + 3)
+    assert lines[:7] == [
+        "4321",
+        "4321 5 6",
+        "0027",
+        "77",
+        niceness,
+        f"Cpus_allowed_list:\t{cpu}",
+        ".ranksnap",
+    ]
+    nodes_own = lab.exec("n1", "sh", "-c", "readlink /proc/self/ns/*").stdout.split()
+    assert len(lines[7:]) == 5 and not set(lines[7:]) & set(nodes_own)
+
+
+def test_the_job_joins_the_callers_cgroup(lab, new_job):
+    job = new_job()
+    group = next(f for f in cgroups.folders(os.getpid()) if (f / "cgroup.controllers").exists()) / job.name
+    group.mkdir()
+    try:
+        enter = ["sh", "-c", f'echo 0 > {group}/cgroup.procs; exec "$@"', "sh"]
+        assert (
+            f"/{job.name}\n" in lab.ranksnap(*run(lab, job, "cat", "/proc/self/cgroup", before=enter)).stdout
+        )
+    finally:
+        group.rmdir()
+
+
+def test_signals_are_passed_on_and_a_stop_ends_run_with_75(lab, new_job):
+    job = new_job()
+    script = "trap 'echo signalled' USR1; echo ready; while :; do sleep 0.05; done 2>/dev/null"
+    with lab.spawn(*run(lab, job, "sh", "-c", script)) as handle:
+        assert handle.stdout.readline() == "ready\n"
+        handle.send_signal(signal.SIGUSR1)
+        assert handle.stdout.readline() == "signalled\n"
+
+        twin = lab.ranksnap(*run(lab, job, "true", node="n2"), check=False)
+        assert twin.code == 1 and job.name in twin.stderr
+
+        job.do("checkpoint", stop=True)
+        assert handle.wait(60) == 75
+        assert "ranksnap restore" in handle.stderr.read()
+
+
+def test_killing_run_kills_the_job(lab, new_job):
+    job = new_job()
+    with lab.spawn(*run(lab, job, "sh", "-c", "echo ready; exec sleep 600")) as handle:
+        handle.stdout.readline()
+        handle.kill()
+    wait_until(lambda: job.api.job(job.name).state == "killed")
+
+
+def test_a_restarted_agent_finds_its_jobs_and_reports_those_that_ended_meanwhile(lab, new_job):
+    stays, ends, orphaned = new_job(), new_job(), new_job()
+    for job in (stays, ends, orphaned):
+        lab.start(
+            job.name, {"n4": ["sh", "-c", f"until test -e {job.folder}/go; do sleep 0.05; done; exit 5"]}
+        )
+    folder = lab.home / "nodes/n4/jobs" / orphaned.api.job(orphaned.name).members[0].keeper
+    (keeper,) = (
+        pid
+        for pid in processes.children(lab.state["nodes"][3]["agent_pid"])
+        if (1, str(folder / "keeper.log")) in processes.descriptors(pid)
+    )
+    its_processes = processes.descendants(keeper)
+    lab.crash("n4-agent")
+    (ends.folder / "go").touch()
+    os.kill(keeper, signal.SIGKILL)
+    wait_until(lambda: not any(processes.describe(pid, "n4") for pid in its_processes), "a lost job's end")
+    lab.up()
+
+    assert ends.exit_codes() == [5]
+    wait_until(lambda: orphaned.api.job(orphaned.name).state == "lost")
+    stays.do("checkpoint")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--job", "../x", "--", "true"], "not a valid job name"),
+        (["--job", "x" * 10_000, "--", "true"], "not a valid job name"),
+        (["--job", "a", "--", "no-such-program"], "not a program"),
+        (["--job", "a", "--nodes", "0", "--", "true"], "--nodes"),
+    ],
+    ids=["path", "long", "program", "nodes"],
+)
+def test_bad_usage_is_one_line_and_code_2(lab, arguments, words):
+    result = lab.exec("n1", "ranksnap", "run", *arguments, check=False)
+    assert (result.code, len(result.stderr.splitlines())) == (2, 1) and words in result.stderr
+
+
+def test_the_agent_refuses_requests_that_are_malformed_oversized_or_for_anothers_job(lab):
+    launch = {"job": "a", "size": 1, "detach": True, "argv": ["true"], "env": {}, "cwd": "/"}
+    for request, words in (
+        (json.dumps(launch | {"job": "a; rm -rf"}).encode(), "not a valid job name"),
+        (json.dumps(launch | {"argv": []}).encode(), "argv"),
+        (b"{", "bad request"),
+        (None, "over the limit"),
+    ):
+        with wire.connect(lab.home / "nodes/n1/agent.sock") as agent:
+            wire.send(agent, request) if request else agent.sendall(wire.HEADER.pack(0, 1 << 30))
+            assert words in wire.receive(agent).json()["error"]
+    spread = "from ranksnap.cli.run import launch; launch('nobodys', 2, ['true'], (), detach=True, node='n2')"
+    assert (
+        "you have no job nobodys running on n1" in lab.exec("n1", "python3", "-c", spread, check=False).stderr
+    )

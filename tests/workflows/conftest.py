@@ -1,0 +1,21 @@
+import pytest
+
+from tests.workflows.rig import Rig
+
+
+@pytest.fixture(scope="package")
+def _rig(tmp_path_factory, tools):
+    rig = Rig(tmp_path_factory.mktemp("rig"), tools)
+    try:
+        rig.cluster.up("--nodes", 2)
+        yield rig
+    finally:
+        rig.cluster.down()
+
+
+@pytest.fixture
+def rig(_rig):
+    yield _rig
+    for name, tail in _rig.cluster.log_tails(8).items():
+        print(f"{name}:\n{tail}")
+    _rig.reset()

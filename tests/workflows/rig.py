@@ -1,0 +1,150 @@
+"""A lab for faults: two nodes with the fake GPU, short deadlines, and traps in its steps."""
+
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+from ranksnap.lab.daemon import Daemon
+from ranksnap.node import processes
+from tests.cluster import Cluster, wait_until
+from tests.exchange import JOBS, Exchange
+from tests.fakes.gpu import FakeGpu
+
+LEASE_SECONDS = 5
+STEP_SECONDS = 10
+
+
+class Rig:
+    def __init__(self, folder, tools):
+        self.gpu = FakeGpu(folder / "tools", like=tools)
+        self.traps = folder / "traps"
+        self.traps.mkdir()
+        deadlines = {"step_seconds": STEP_SECONDS, "transfer_seconds": STEP_SECONDS, "gpu_lock_seconds": 1}
+        self.cluster = Cluster(
+            folder / "home", tools=self.gpu.tools, lease_seconds=LEASE_SECONDS, **deadlines
+        )
+        self.cluster.env |= {
+            "STEP_TRAPS": str(self.traps),
+            "PYTHONPATH": str(Path(__file__).with_name("trap")),
+        }
+        self.jobs = []
+
+    def start(self, kind=None):
+        self.jobs.append((kind or Exchange)(self.cluster))
+        return self.jobs[-1].start(env=["GPU=1", *(f"{k}={v}" for k, v in self.gpu.job_environment.items())])
+
+    def reset(self):
+        self.release()
+        self.gpu.clear()
+        self.heal()
+        while self.jobs:
+            self.jobs.pop().clean_up()
+        for mark in self.traps.iterdir():
+            mark.unlink()
+
+    def trap(self, step, how):
+        """On n2, or on the server. Returns the file that appears when the step gets there."""
+        name = f"{'server' if step == 'commit' else 'n2'}.{step}"
+        (reached := self.traps / f"{name}.reached").unlink(missing_ok=True)
+        (self.traps / "draft").write_text(how)
+        (self.traps / "draft").rename(self.traps / name)
+        return reached
+
+    def hold(self, job, step, kind="checkpoint", **options):
+        """Starts an operation, and returns its id once it is held in that step."""
+        reached = self.trap(step, "hold")
+        id = job.begin(kind, **options)
+        wait_until(reached.exists, f"{kind} to reach {step}")
+        return id
+
+    def release(self):
+        for trap in self.traps.iterdir():
+            if trap.suffix not in (".reached", ".abandoned"):
+                trap.unlink()
+
+    def inside(self, holder, *command):
+        """Runs a command among the network and mounts of a node, or of the lab's `hub`."""
+        enter = ["nsenter", f"--target={Daemon(self.cluster.home, holder).pid}", "--net", "--mount"]
+        return subprocess.run([*enter, *map(str, command)], check=True, capture_output=True, text=True).stdout
+
+    def partition(self):
+        self.inside("hub", "ip", "link", "set", "n2", "nomaster")
+
+    def heal(self):
+        self.inside("hub", "ip", "link", "set", "n2", "master", "lab")
+        daemons = ("temporal", "postgres", "server", "n1-agent", "n2-agent")
+        if not all(Daemon(self.cluster.home, name).process for name in daemons):
+            self.cluster.up()
+
+    def kill_rank(self, rank):
+        (context,) = (context for context in self.gpu.contexts() if context.rank == rank)
+        os.kill(context.pid, signal.SIGKILL)
+
+    def stopped_processes(self):
+        keepers = (pid for pid in map(int, filter(str.isdigit, os.listdir("/proc"))) if self._is_keeper(pid))
+        below = (pid for keeper in keepers for pid in processes.descendants(keeper))
+        return [pid for pid in below if processes.read_status(pid).get("State", "R")[0] in "Tt"]
+
+    def _is_keeper(self, pid):
+        return processes.read(pid, "cmdline").endswith(b"ranksnap.node.keeper\0") and processes.environment(
+            pid
+        ).get("STEP_TRAPS") == str(self.traps)
+
+    def holds_nothing(self):
+        return set(self.gpu.states()) <= {"running"} and not self.stopped_processes()
+
+    def leftovers(self, job):
+        """Firewall rules, images, and what the store holds of operations that made no checkpoint."""
+        kept = {checkpoint.id for checkpoint in job.api.checkpoints(job.name)}
+        stored = self.cluster.home / "store"
+        partial = [
+            path
+            for operation in job.api.operations(job.name)
+            if operation.id not in kept
+            for path in (
+                *stored.glob(f"packs/{operation.id}/*"),
+                *stored.glob(f"checkpoints/{operation.id}/offers/*"),
+            )
+        ]
+        rules = [table for node in ("n1", "n2") if (table := self.inside(node, "nft", "list", "tables"))]
+        return [*rules, *self.cluster.home.glob(f"nodes/*/images/*.{job.name}"), *partial]
+
+    def assert_tidy(self, job):
+        assert self.holds_nothing(), (self.gpu.states(), self.stopped_processes())
+        found = []
+        try:
+            wait_until(lambda: found.append(self.leftovers(job)) or not found[-1], "leftovers to go")
+        except AssertionError:
+            raise AssertionError(f"left over: {found[-1]}") from None
+
+    def assert_unharmed(self, job):
+        """One copy runs and nothing is left over; the next checkpoint works; the job ends correctly."""
+        job.advance()
+        assert self.gpu.states() == ["running", "running"]
+        self.assert_tidy(job)
+        job.do("checkpoint")
+        job.finish()
+
+
+class Independent(Exchange):
+    """Two ranks that do not talk, so that one can go on when the other dies."""
+
+    def start(self, env=()):
+        script = self.cluster.put(JOBS / "gpu_rank.py")
+        self.cluster.put(JOBS / "gpu_memory.py")
+        command = ["python3", script, self.folder, "--megabytes", 1]
+        self.cluster.start(self.name, {f"n{r + 1}": ["env", f"RANK={r}", *env, *command] for r in (0, 1)})
+        self.advance()
+        return self
+
+    def steps(self, rank):
+        file = self.folder / f"step.{rank}"
+        return file.read_text() if file.exists() else None
+
+    def finish_alone(self):
+        """Rank 0 goes on, and ends correctly."""
+        before = self.steps(0)
+        wait_until(lambda: self.steps(0) != before, "a step of rank 0")
+        (self.folder / "stop").touch()
+        assert sorted(self.exit_codes()) == [0, 128 + signal.SIGKILL], self.output()

@@ -1,0 +1,116 @@
+"""Put on PYTHONPATH, this makes a lab's agents, keepers and server stop or fail in a step, on demand.
+
+A trap is a file $STEP_TRAPS/NODE.STEP. If it says `fail`, the step fails once; if `hold`, the step waits
+until the file is gone. NODE.STEP.reached then appears, and NODE.abandoned once an activity is cancelled.
+A step that has an undo does its real work first, so that the undo has something to do.
+"""
+
+import asyncio
+import functools
+import os
+import sys
+import time
+from pathlib import Path
+
+FOLDER = Path(os.environ.get("STEP_TRAPS", "/nonexistent"))
+NODE = os.environ.get("RANKSNAP_NODE", "server")
+WITHOUT_RETURN = ("resume", "release", "stop", "commit")
+
+
+def spring(step):
+    """Returns the file to wait on, if there is one."""
+    from ranksnap.model.errors import StepError
+
+    trap, reached = FOLDER / f"{NODE}.{step}", FOLDER / f"{NODE}.{step}.reached"
+    if not trap.exists() or reached.exists():
+        return None
+    failing = trap.read_text() == "fail"
+    reached.touch()
+    if failing:
+        raise (OSError if step == "stop" else StepError)("an injected fault")
+    return trap
+
+
+def wait(step):
+    trap = spring(step)
+    while trap and trap.exists():
+        time.sleep(0.02)
+
+
+async def wait_async(step):
+    trap = spring(step)
+    while trap and trap.exists():
+        await asyncio.sleep(0.02)
+
+
+def trap_call(owner, name, step):
+    real = getattr(owner, name)
+
+    @functools.wraps(real)
+    def call(*args, **kwargs):
+        if step in WITHOUT_RETURN:
+            wait(step)
+        result = real(*args, **kwargs)
+        wait(step)
+        return result
+
+    setattr(owner, name, call)
+
+
+def trap_coroutine(owner, name, step):
+    real = getattr(owner, name)
+
+    @functools.wraps(real)
+    async def call(*args, **kwargs):
+        try:
+            if step in WITHOUT_RETURN:
+                await wait_async(step)
+            result = await real(*args, **kwargs)
+            await wait_async(step)
+            return result
+        except asyncio.CancelledError:
+            (FOLDER / f"{NODE}.abandoned").touch()
+            raise
+
+    setattr(owner, name, call)
+
+
+def trap_keeper():
+    from ranksnap.node.checkpoint_steps import CheckpointSteps
+    from ranksnap.node.restore_steps import RestoreSteps
+
+    for name in ("preflight", "stage", "quiesce", "drain", "cuda_checkpoint", "dump", "resume"):
+        trap_call(CheckpointSteps, name, name.replace("_", "-"))
+    trap_call(CheckpointSteps, "_save_files", "mid-dump")
+    for name in ("restore", "connect", "release"):
+        trap_call(RestoreSteps, name, name)
+    trap_call(RestoreSteps, "prepare", "fetch")
+
+
+def trap_agent():
+    from ranksnap.activities.node import Node
+    from ranksnap.node import bandwidth, host
+    from ranksnap.storage import Store
+
+    trap_coroutine(Node, "_step", "any step")
+    trap_coroutine(Node, "_dismiss", "stop")
+    trap_coroutine(Store, "upload", "upload")
+    trap_coroutine(bandwidth, "sample_traffic", "bandwidth")
+    trap_call(host, "check_target", "check-target")
+    trap_coroutine(asyncio, "to_thread", "any thread")
+
+
+def trap_server():
+    from ranksnap.storage import Store
+
+    trap_coroutine(Store, "commit", "commit")
+
+
+if FOLDER.exists():
+    match sys.orig_argv[1:]:
+        case ["-m", "ranksnap.node.keeper"]:
+            trap_keeper()
+        case ["-m", "ranksnap", "agent"]:
+            trap_agent()
+        case ["-m", "ranksnap", "server"]:
+            trap_server()
