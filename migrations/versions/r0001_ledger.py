@@ -30,6 +30,7 @@ _STATEMENTS = (
     "CREATE INDEX events_by_type ON events (type, position)",
     "CREATE INDEX events_by_actor ON events (actor, position)",
     "CREATE INDEX events_by_horizon ON events (horizon, position)",
+    "CREATE INDEX events_by_time ON events (time)",
     """
     CREATE FUNCTION refuse_to_change_events() RETURNS trigger LANGUAGE plpgsql AS $$
     BEGIN

@@ -116,14 +116,15 @@ def test_a_frozen_service_is_named(service, name, words):
 
 
 @pytest.mark.full
-def test_a_server_that_starts_before_its_services_waits_for_them(service):
-    service.services.stop("server", "temporal", "postgres")
+@pytest.mark.parametrize(("name", "words"), [("postgres", "PostgreSQL"), ("temporal", "Temporal")])
+def test_a_server_that_starts_before_a_service_waits_for_it(service, name, words):
+    service.services.stop("server", name)
     with service.spawn("server") as server, service.http() as http:
         try:
             assert any("listening" in line for line in server.stderr)
             health = http.get("/v1/health")
-            assert (health.status_code, "PostgreSQL and Temporal" in health.text) == (503, True)
-            service.services.start("postgres", "temporal")
+            assert (health.status_code, words in health.text) == (503, True)
+            service.services.start(name)
             wait_until(lambda: http.get("/v1/health").is_success)
             assert "checkpoint refused" in service.ranksnap("checkpoint", service.job(), check=False).stderr
         finally:
