@@ -45,7 +45,6 @@ ABSENT(ibv_set_ece, OUR_OBJECT, EOPNOTSUPP)
 
 ABSENT(ibv_alloc_dmah, OUR_CONTEXT, 0)
 ABSENT(ibv_reg_mr_ex, OUR_OBJECT, 0)
-ABSENT(ibv_query_port_speed, OUR_CONTEXT, EOPNOTSUPP)
 ABSENT(ibv_alloc_buf, OUR_OBJECT, 0)
 ABSENT(ibv_reg_buf_mr, OUR_OBJECT, 0)
 ABSENT(_ibv_query_comp_cntr_caps, OUR_CONTEXT, EOPNOTSUPP)

@@ -20,7 +20,7 @@ union command {
 	struct rdma_ucm_init_qp_attr init_qp_attr;
 	struct rdma_ucm_set_option set_option;
 	struct rdma_ucm_migrate_id migrate_id;
-	uint64_t response; /* the first field of every command that has one */
+	uint64_t response; /* the first field of the commands that have one, but for create_id */
 	char bytes[CM_MAX_COMMAND];
 };
 
@@ -59,7 +59,7 @@ static uint32_t *handle_in(uint32_t kind, union command *command)
 	return NULL;
 }
 
-static int create_id(struct cm_channel *channel, const struct rdma_ucm_create_id *command, uint32_t *handle)
+static int create_id(struct cm_channel *channel, const struct rdma_ucm_create_id *command)
 {
 	struct cm_id *id = cm_id_new(channel);
 	int error;
@@ -69,7 +69,7 @@ static int create_id(struct cm_channel *channel, const struct rdma_ucm_create_id
 	id->uid = command->uid;
 	id->port_space = command->ps;
 	id->qp_type = command->ps == RDMA_PS_TCP ? IBV_QPT_RC : command->ps == RDMA_PS_IB ? command->qp_type : IBV_QPT_UD;
-	*handle = id->handle;
+	*(uint32_t *)(uintptr_t)command->response = id->handle;
 	error = cm_create_real(id);
 	if (error)
 		cm_id_destroy(id);
@@ -196,7 +196,7 @@ static int carry_out(struct cm_channel *channel, const struct rdma_ucm_cmd_hdr *
 	int error;
 
 	if (header->cmd == RDMA_USER_CM_CMD_CREATE_ID)
-		return create_id(channel, &command->create_id, response);
+		return create_id(channel, &command->create_id);
 	if (header->cmd == RDMA_USER_CM_CMD_GET_EVENT)
 		return get_event(channel, response, header->out);
 	if (!handle)

@@ -198,3 +198,17 @@ EXPORT int ibv_get_pkey_index(struct ibv_context *pub, uint8_t port, __be16 pkey
 	GATE();
 	return REAL(ibv_get_pkey_index)(to_context(pub)->real, port, pkey);
 }
+
+/* Newer than the header that this may be built with. */
+EXPORT int query_port_speed(struct ibv_context *pub, uint32_t port, uint64_t *speed) __asm__("ibv_query_port_speed");
+int query_port_speed(struct ibv_context *pub, uint32_t port, uint64_t *speed)
+{
+	__typeof__(query_port_speed) *real = real_symbol(real_verbs()->library, "ibv_query_port_speed");
+
+	if (!real)
+		return errno = EOPNOTSUPP;
+	if (!ours(pub))
+		return real(pub, port, speed);
+	GATE();
+	return real(to_context(pub)->real, port, speed);
+}

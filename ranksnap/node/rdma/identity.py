@@ -112,7 +112,11 @@ class Identity:
         """Fixes the identity, and tells the libraries which real devices stand in for it here."""
         if devices := self.devices():
             self._save(_Saved(devices=devices, fixed=True))
-            lines = (line for binding in self.bindings() for line in binding.lines())
+            bindings = self.bindings()
+            lines = [line for binding in bindings for line in binding.lines()]
+            bound = {binding.virtual.name for binding in bindings}
+            # No real device is called "/".
+            lines += [f"device 0 {old.name} / {old.guid}\n" for old in devices if old.name not in bound]
             self._channel.write("devices", "".join(lines).encode())
 
     def devices(self) -> tuple[Device, ...]:
