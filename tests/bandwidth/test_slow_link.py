@@ -61,6 +61,7 @@ def test_a_slowed_tcp_link_is_degraded(lab):
         check_verdicts(lab, "slow-tcp", "tcp", "2mbit")
 
 
+@pytest.mark.full
 @pytest.mark.timeout(900)
 def test_a_slowed_rdma_link_is_degraded(rdma_lab):
     bench = "stdbuf -oL ib_write_bw -x 1 --qp-timeout 20 --tx-depth 8 --run_infinitely -D 1000"
