@@ -20,7 +20,6 @@
 #include "real.h"
 
 #define MAX_SGE 256
-#define SCRATCH_SGES 4
 
 struct device {
 	struct ibv_device pub;
@@ -115,7 +114,7 @@ struct sends {
 	struct slot *cursor, *slots;
 	unsigned plain_state; /* of a send without IBV_SEND_SIGNALED */
 	struct ibv_send_wr scratch, *refused;
-	struct ibv_sge scratch_sges[SCRATCH_SGES];
+	struct ibv_sge scratch_sge;
 	uint32_t capacity, held_count;
 	uint32_t posted[256]; /* by opcode */
 	struct list held;

@@ -103,12 +103,12 @@ static OUT_OF_LINE int take_back(struct qp *qp, struct ibv_send_wr *bad, int err
 	return error;
 }
 
-static inline void translate_keys(struct qp *qp, struct ibv_send_wr *wr, struct ibv_sge *sges)
+static inline void translate_keys(struct qp *qp, struct ibv_send_wr *wr, struct ibv_sge *sges, int count)
 {
 	if (!(wr->send_flags & IBV_SEND_INLINE)) {
 		const struct map *keys = &to_context(qp->pub.context)->adapter->keys;
 
-		for (int i = 0; i < wr->num_sge; i++) {
+		for (int i = 0; i < count; i++) {
 			sges[i] = wr->sg_list[i];
 			sges[i].lkey = map_translate(keys, sges[i].lkey);
 		}
@@ -152,7 +152,7 @@ static inline int prepare(struct qp *qp, const struct ibv_send_wr *wr, struct ib
 	copy->wr_id = (uintptr_t)slot;
 	copy->next = NULL;
 	if (queue->divert & DIVERT_TRANSLATE)
-		translate_keys(qp, copy, sges);
+		translate_keys(qp, copy, sges, wr->num_sge);
 	if (queue->divert & DIVERT_DATAGRAM) {
 		const struct ah *ah = (const struct ah *)wr->wr.ud.ah;
 
@@ -254,7 +254,7 @@ static OUT_OF_LINE int hold_list(struct qp *qp, struct ibv_send_wr *wr, struct i
 	return 0;
 }
 
-/* Called with the lock held, as are the next two; each releases it. */
+/* From here to post_diverted, each function is called with the lock held and releases it. */
 static OUT_OF_LINE int post_any(struct qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
 {
 	int error;
@@ -280,25 +280,39 @@ static OUT_OF_LINE int refuse_one(struct qp *qp, struct ibv_send_wr *wr, struct 
 	return error;
 }
 
+/* The two usual cases, a lone request before and after a restore, need no list and no stack. */
+static inline void copy_to_scratch(struct sends *queue, struct slot *slot, const struct ibv_send_wr *wr)
+{
+	occupy(queue, slot, wr);
+	queue->scratch.wr_id = (uintptr_t)slot;
+	memcpy(&queue->scratch.sg_list, &wr->sg_list, USED_PART - offsetof(struct ibv_send_wr, sg_list));
+}
+
+static inline int submit_scratch(struct qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
+{
+	const int error = qp->real_post_send(qp->real, &qp->sends.scratch, &qp->sends.refused);
+
+	if (UNLIKELY(error))
+		return refuse_one(qp, wr, bad, error);
+	spin_unlock(&qp->sends.lock);
+	return 0;
+}
+
 static OUT_OF_LINE int post_diverted(struct qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
 {
 	struct sends *queue = &qp->sends;
-	int error;
 
-	if (queue->divert & ~(DIVERT_TRANSLATE | DIVERT_DATAGRAM) || wr->next || wr->num_sge > SCRATCH_SGES ||
-	    prepare(qp, wr, &queue->scratch, queue->scratch_sges))
+	if (queue->divert != DIVERT_TRANSLATE || wr->next || wr->num_sge != 1 || !is_free(queue->cursor))
 		return post_any(qp, wr, bad);
-	error = qp->real_post_send(qp->real, &queue->scratch, &queue->refused);
-	if (UNLIKELY(error))
-		return refuse_one(qp, wr, bad, error);
-	spin_unlock(&queue->lock);
-	return 0;
+	copy_to_scratch(queue, queue->cursor, wr);
+	translate_keys(qp, &queue->scratch, &queue->scratch_sge, 1);
+	return submit_scratch(qp, wr, bad);
 }
 
 static OUT_OF_LINE int post_contended(struct qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
 {
 	spin_contended(&qp->sends.lock);
-	return post_diverted(qp, wr, bad);
+	return post_any(qp, wr, bad);
 }
 
 int post_send(struct ibv_qp *pub, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
@@ -306,21 +320,14 @@ int post_send(struct ibv_qp *pub, struct ibv_send_wr *wr, struct ibv_send_wr **b
 	struct qp *qp = (struct qp *)pub;
 	struct sends *queue = &qp->sends;
 	struct slot *slot;
-	int error;
 
 	if (UNLIKELY(!spin_try(&queue->lock)))
 		return post_contended(qp, wr, bad);
 	slot = queue->cursor;
 	if (UNLIKELY(queue->divert | atomic_load_explicit(&slot->state, memory_order_acquire) || wr->next))
 		return post_diverted(qp, wr, bad);
-	occupy(queue, slot, wr);
-	queue->scratch.wr_id = (uintptr_t)slot;
-	memcpy(&queue->scratch.sg_list, &wr->sg_list, USED_PART - offsetof(struct ibv_send_wr, sg_list));
-	error = qp->real_post_send(qp->real, &queue->scratch, &queue->refused);
-	if (UNLIKELY(error))
-		return refuse_one(qp, wr, bad, error);
-	spin_unlock(&queue->lock);
-	return 0;
+	copy_to_scratch(queue, slot, wr);
+	return submit_scratch(qp, wr, bad);
 }
 
 /* The application was told that these were posted, so a refusal now reaches it as a completion. */

@@ -1,0 +1,103 @@
+"""The keeper's side of RDMA, where it needs no rank."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ranksnap.model.errors import StepError
+from ranksnap.model.process import Process
+from ranksnap.model.rdma import DrainReport, IdTable, RdmaDevice, RdmaUse
+from ranksnap.node.control import Answer
+from ranksnap.node.rdma import Verbs, devices, job_environment, local_devices
+from ranksnap.node.rdma.answers import rows
+from ranksnap.node.rdma.packing import pack, unpack
+from tests.native.verbs_rig import write_sysfs
+
+RANK = Process(node="n1", pid=1 << 23, job_pid=7, name="train", rank=3)
+word = st.integers(0, 2**32 - 1)
+
+
+def link_local(host):
+    return f"fe80{host:028x}"
+
+
+def ipv4(host):
+    return f"{0xFFFF0A000000 + host:032x}"
+
+
+@pytest.fixture
+def control(tmp_path):
+    (tmp_path / "ctl").mkdir()
+    return tmp_path / "ctl"
+
+
+@pytest.fixture
+def move_to(tmp_path, monkeypatch):
+    def move_to(node, **device):
+        monkeypatch.setattr(
+            devices, "_SYSFS", write_sysfs(tmp_path / node, **device) if device else tmp_path / node
+        )
+
+    return move_to
+
+
+@given(st.lists(st.tuples(word, word, word)))
+def test_packed_rows_come_back(numbers):
+    assert unpack(pack(numbers), 3) == sorted(numbers)
+
+
+def test_a_large_node_s_queue_pairs_pack_into_little():
+    assert len(pack((1000 + n, 70000 + n + n // 64) for n in range(8 * 4096))) < 2000
+
+
+def test_without_a_device_every_step_does_nothing(control, move_to):
+    move_to("bare")
+    verbs = Verbs(control)
+    assert (verbs.survey([RANK]), verbs.drain([RANK], 1)) == (RdmaUse(), DrainReport())
+    verbs.seal([RANK], [DrainReport()], 1)
+    assert verbs.rebuild([RANK]) == verbs.register_gpu_memory([RANK]) == IdTable()
+    verbs.connect([RANK], [IdTable()])
+    verbs.release([RANK])
+    assert (list(control.iterdir()), local_devices()) == ([], ())
+
+
+def test_a_node_keeps_its_first_addresses_over_two_moves(control, move_to):
+    move_to("a", name="mlx5_0", gids=(link_local(1), link_local(1), ipv4(1)))
+    Verbs(control).drain([], 1)
+    move_to("b", name="mlx5_3", gids=(link_local(2), ipv4(2), link_local(2)))
+    (first,) = Verbs(control).rebuild([]).adapters
+    assert dict(first.addresses) == {link_local(1): link_local(2), ipv4(1): ipv4(2)}
+    assert f"index 1 2 {ipv4(1)} 1\n" in (control / "verbs.devices").read_text()
+    assert local_devices() == (RdmaDevice(name="mlx5_3", gid_index=1),)
+
+    Verbs(control).drain([], 1)
+    move_to("c", name="mlx5_0", gids=(link_local(3), link_local(3), ipv4(3)))
+    (second,) = Verbs(control).rebuild([]).adapters
+    assert (second.adapter, dict(second.addresses)[ipv4(1)]) == (first.adapter, ipv4(3))
+
+
+def test_lids_are_translated(control, move_to):
+    move_to("a", gids=(link_local(1),), lid=5, link="InfiniBand")
+    Verbs(control).drain([], 1)
+    move_to("b", gids=(link_local(2),), lid=9, link="InfiniBand")
+    assert ("5", "9") in Verbs(control).rebuild([]).adapters[0].addresses
+
+
+def test_a_damaged_identity_is_an_error(control):
+    (control / "verbs.identity").write_text('{"devices": [{"name": "a b"}]}')
+    with pytest.raises(StepError, match="damaged"):
+        Verbs(control).drain([], 1)
+
+
+@given(st.text(alphabet="qp 019\n-x٣"))
+def test_a_rank_s_answer_is_well_formed_or_an_error(text):
+    try:
+        found = list(rows([Answer(RANK, 1, f"qp {text}")], "qp"))
+    except StepError as error:
+        assert "rank 3" in str(error)
+    else:
+        assert all(len(numbers) == 2 and max(numbers) < 2**32 for _, _, numbers in found)
+
+
+def test_rdma_is_never_turned_off():
+    assert not {"UCX_TLS", "NCCL_IB_DISABLE"} & set(job_environment())
