@@ -47,6 +47,7 @@ def test_a_command_ends_when_its_caller_is_killed(rdma_lab):
     wait_until(lambda: rdma_lab.exec("n1", "kill", "-0", pid, check=False).code != 0)
 
 
+@pytest.mark.full
 def test_up_again_restarts_an_agent_that_has_died(rdma_lab):
     old = rdma_lab.up().state["nodes"][0]["agent_pid"]
     rdma_lab.exec("n1", "sh", "-c", f"kill -9 {old}; while kill -0 {old}; do sleep 0.1; done")
