@@ -26,6 +26,8 @@ from ranksnap.workflows.saga import Saga, tables_of
 
 ATTEMPTS = 4
 _BREATH_SECONDS = 0.5
+_STOP_SECONDS = 600.0
+"""How long a committed --stop waits for a node that is away."""
 
 Approval = Callable[[Sequence[Footprint]], Awaitable[None]]
 
@@ -148,9 +150,7 @@ class Capture:
             operation.journal.add(
                 BandwidthMeasured(bandwidth=compare(before, Reading(), limits.degraded_below))
             )
-        if silent := await dismiss(
-            saga, "stopped", Patience(limits.step_seconds, limits.step_seconds, tries=0)
-        ):
+        if silent := await dismiss(saga, "stopped", Patience(_STOP_SECONDS, limits.step_seconds, tries=0)):
             raise RankLost(
                 f"checkpoint {operation.request.id} is committed, but the job could not be stopped on "
                 f"{', '.join(silent)}. Stop it with `ranksnap kill {operation.request.job}` before restoring."
@@ -168,7 +168,7 @@ def running_keepers(job: Job) -> dict[str, str]:
         )
     if gone := [member.node for member in job.members if member.left]:
         raise Refused(f"job {job.name} has already ended on {', '.join(gone)}, so it cannot be saved whole.")
-    return {member.node: member.keeper for member in job.members}
+    return job.keepers
 
 
 async def _quiesce(saga: Saga) -> None:

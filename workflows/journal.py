@@ -1,6 +1,6 @@
 """An operation's events, on their way to the ledger.
 
-They wait in the workflow's state until it flushes them. So the pause holds no ledger write, and neither
+They wait in the workflow's state until it flushes them. So no pause waits for a write, and neither
 a step nor an undo needs PostgreSQL: what happens while it is away is recorded when it is back.
 """
 
@@ -18,6 +18,7 @@ from ranksnap.model.steps import Done
 from ranksnap.workflows.calls import on_server
 
 _BATCH = 200
+_LONGEST_WAIT_SECONDS = 5.0
 
 
 class Journal:
@@ -71,6 +72,13 @@ class Journal:
         self._due = len(self._waiting)
         if self._due and (self._writer is None or self._writer.done()):
             self._writer = asyncio.create_task(self._write())
+
+    async def flush_stragglers(self) -> None:
+        """So that a pause which drags on shows in the ledger while it lasts."""
+        while True:
+            await workflow.wait_condition(lambda: len(self._waiting) > self._due)
+            await workflow.sleep(_LONGEST_WAIT_SECONDS)
+            self.flush()
 
     @property
     def written(self) -> bool:

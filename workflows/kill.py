@@ -25,7 +25,7 @@ class KillWorkflow(Operation):
         job = self.admission.job
         if not job.live:
             raise Refused(f"job {job.name} is not running: it is {job.state}.")
-        keepers = {member.node: member.keeper for member in job.live}
+        keepers = job.keepers
         silent = await dismiss(Saga(self, keepers), "killed", Patience.step(self.admission.limits))
         if silent and not self.request.force:
             raise RankLost(

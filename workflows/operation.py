@@ -63,11 +63,13 @@ class Operation:
         """
         self.request, self.journal = request, Journal(request)
         work = asyncio.create_task(self._finish())
+        stragglers = asyncio.create_task(self.journal.flush_stragglers())
         while not work.done():
             try:
                 await asyncio.shield(work)
             except asyncio.CancelledError:
                 self.cancelled = True
+        stragglers.cancel()
         finished = work.result()
         if finished.outcome == "succeeded":
             return finished

@@ -37,7 +37,7 @@ class RestoreWorkflow(Operation):
     async def _demand_gone(self) -> None:
         """Two copies never run at once. The ledger may not yet have heard of an exit, so nodes are asked."""
         job = self.admission.job
-        saga = Saga(self, {member.node: member.keeper for member in job.live})
+        saga = Saga(self, job.keepers)
         try:
             found = dict(zip(saga.calls, await saga.step(Node.check_gone, Nothing()), strict=True))
         except RanksnapError as error:

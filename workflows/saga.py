@@ -70,7 +70,7 @@ class Saga:
             self._undos.setdefault(step_name(step), undo)
             operation.touched = True
         patience = Patience.transfer(limits) if transfer else Patience.step(limits)
-        self._interruptible = transfer
+        self._interruptible = transfer or not self._undos
         results: dict[str, R] = {}
         failed: dict[str, RanksnapError] = {}
 
@@ -85,7 +85,8 @@ class Saga:
         await workflow.wait_condition(
             lambda: (
                 len(results) + len(failed) == len(arguments)
-                or bool(self._undos and (failed or operation.cancelled))
+                or bool(self._undos and failed)
+                or operation.cancelled
             )
         )
         if failed:

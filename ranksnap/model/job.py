@@ -39,6 +39,11 @@ class Job(Record):
     def live(self) -> tuple[Member, ...]:
         return tuple(member for member in self.members if member.left is None)
 
+    @property
+    def keepers(self) -> dict[str, str]:
+        """The keeper of each live member, by node, in the order of the nodes' names."""
+        return dict(sorted((member.node, member.keeper) for member in self.live))
+
 
 class NodeLog(Record):
     """What a job has written on one node."""

@@ -10,6 +10,7 @@ from ranksnap.model.job import Departure
 from ranksnap.node import processes, wire
 from ranksnap.node.workload import Workload
 
+_FROM_TERMINALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
 _EXIT_CODES = {"stopped": os.EX_TEMPFAIL, "killed": 128 + signal.SIGKILL, "lost": 3}
 
 
@@ -41,5 +42,7 @@ class Handle:
     def _forward_signals(self, job: Workload) -> None:
         with suppress(ValueError, KeyError, TypeError):
             while frame := wire.receive(self._connection, limit=64):
-                processes.send_signal(job.pids()[:1], signal.Signals(frame.json()["signal"]))
+                number = signal.Signals(frame.json()["signal"])
+                for command in job.pids()[1:2]:  # tini's first child, which leads a process group
+                    processes.send_signal([-command if number in _FROM_TERMINALS else command], number)
         job.end("killed")  # `run` stands for the job, so killing it kills the job

@@ -16,5 +16,5 @@ def start_command(job: Workload, launch: Launch, caller: Caller) -> None:
     preloaded = [*env.get("LD_PRELOAD", "").split(":"), *map(str, libraries)]
     env["LD_PRELOAD"] = ":".join(dict.fromkeys(filter(None, preloaded)))
     # As a subreaper, tini keeps orphaned processes in the tree that CRIU dumps.
-    argv = [str(shm.LEADER), "-s", "-g", "--", *launch.argv]
+    argv = [str(shm.LEADER), "-s", "--", *launch.argv]
     job.namespaces.start(argv, env, launch.cwd, job.streams.job_ends)

@@ -13,9 +13,11 @@ while not os.path.exists("go"):
 
 
 class Script(LabJob):
-    def start(self, before, after="", node="n1", options=()):
+    def start(self, before, after="", node="n1", options=(), env=()):
         code = "import os, socket, subprocess, time\n" + dedent(before) + _WAIT + dedent(after)
-        self.cluster.start(self.name, {node: ["python3", "-c", code]}, options, cwd=self.folder)
+        self.cluster.start(
+            self.name, {node: ["python3", "-c", code]}, options, cwd=self.folder, env=dict(env)
+        )
         wait_until(lambda: (self.folder / "ready").exists() or not self.api.job(self.name).live)
         assert self.api.job(self.name).live, self.output()
         return self

@@ -28,7 +28,7 @@ def test_every_reason_is_given_at_once_and_names_the_rank(lab, new_job):
     """
     folder = os.open(job.folder, os.O_PATH)
     with socket.create_server(f"/proc/self/fd/{folder}/outside", family=socket.AF_UNIX) as outside:
-        job.start(before)
+        job.start(before, env={"RANKSNAP_IO_URING": "1"})
         with outside.accept()[0]:
             result = lab.ranksnap("checkpoint", job.name, "--json", check=False)
     for fd in (terminal, its_other_end, folder):

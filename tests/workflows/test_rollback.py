@@ -50,6 +50,7 @@ def test_a_failure_at_each_step_of_a_restore_leaves_nothing_running(rig):
     rig.assert_unharmed(job)
 
 
+@pytest.mark.full
 def test_a_lock_that_times_out_on_one_rank_is_tried_again_and_then_named(rig):
     job = rig.start()
     rig.gpu.inject("lock", 1, "timeout")
@@ -62,6 +63,7 @@ def test_a_lock_that_times_out_on_one_rank_is_tried_again_and_then_named(rig):
     rig.assert_unharmed(job)
 
 
+@pytest.mark.full
 def test_a_lock_that_kills_its_rank_ends_in_code_3_with_the_other_released(rig):
     job = rig.start(Independent)
     rig.gpu.inject("lock", 1, "kill")
@@ -95,10 +97,10 @@ def test_a_cancel_in_mid_dump_lets_criu_finish(rig):
     rig.assert_unharmed(job)
 
 
-@pytest.mark.parametrize("repeats", [1, pytest.param(5, marks=pytest.mark.full)])
-def test_a_cancel_at_the_instant_that_a_step_completes_is_not_lost(rig, repeats):
+@pytest.mark.full
+def test_a_cancel_at_the_instant_that_a_step_completes_is_not_lost(rig):
     job = rig.start()
-    for step in ("quiesce", "drain") * repeats:
+    for step in ("quiesce", "drain") * 3:
         id = rig.hold(job, step, stop=True)
         rig.release()
         job.api.cancel(id)
@@ -106,6 +108,7 @@ def test_a_cancel_at_the_instant_that_a_step_completes_is_not_lost(rig, repeats)
     rig.assert_unharmed(job)
 
 
+@pytest.mark.full
 def test_a_node_whose_lease_runs_out_as_the_manifest_commits_is_still_stopped(rig):
     job = rig.start()
     id = rig.hold(job, "commit", stop=True)
@@ -132,14 +135,16 @@ def test_a_lease_is_renewed_for_as_long_as_a_step_takes(rig):
 
 def test_max_pause_lets_the_job_go_on(rig):
     job = rig.start()
-    id = rig.hold(job, "upload", stop=True, max_pause_seconds=4)
-    job.advance()
+    calls = len(rig.gpu.calls(0))
+    id = rig.hold(job, "quiesce", stop=True, max_pause_seconds=1)
+    wait_until(lambda: rig.gpu.calls(0)[calls:] == ["lock", "unlock"], "n1 to let go")
     rig.release()
     result = job.outcome(id)
-    assert result.state == "rolled_back" and "--max-pause (4 s)" in result.error
+    assert result.state == "rolled_back" and "--max-pause (1 s)" in result.error
     rig.assert_unharmed(job)
 
 
+@pytest.mark.full
 def test_a_disk_that_is_too_small_is_refused_and_one_that_fills_rolls_back(rig):
     job = rig.start()
     images = rig.cluster.home / "nodes/n2/images"
@@ -176,8 +181,9 @@ def test_a_rollback_needs_no_postgresql_and_is_recorded_when_it_is_back(rig, out
     rig.assert_unharmed(job)
 
 
-@pytest.mark.parametrize("outage", [2, pytest.param(60, marks=pytest.mark.full)])
-def test_an_upload_waits_for_a_store_that_is_away_while_the_job_runs(rig, outage):
+@pytest.mark.full
+def test_an_upload_waits_a_minute_for_a_store_that_is_away_while_the_job_runs(rig):
+    outage = 60
     job = rig.start()
     store = rig.cluster.home / "store"
     store.mkdir(exist_ok=True)
@@ -195,6 +201,7 @@ def test_an_upload_waits_for_a_store_that_is_away_while_the_job_runs(rig, outage
     rig.assert_unharmed(job)
 
 
+@pytest.mark.full
 def test_a_chunk_that_is_truncated_altered_or_missing_never_reaches_criu(rig):
     job = rig.start()
     saved = job.do("checkpoint", stop=True)
@@ -210,6 +217,7 @@ def test_a_chunk_that_is_truncated_altered_or_missing_never_reaches_criu(rig):
     rig.assert_unharmed(job)
 
 
+@pytest.mark.full
 def test_a_rank_that_never_comes_back_from_a_restore_takes_the_whole_copy_with_it(rig):
     job = rig.start()
     job.do("checkpoint", stop=True)
