@@ -36,7 +36,10 @@ void cm_convert_address(void *address, bool from_real)
 static struct device *present_device(__u64 *guid, uint32_t *index)
 {
 	FOR_EACH(struct device, device, &devices) {
-		if (!device->real || REAL(ibv_get_device_guid)(device->real) != *guid ||
+		/* libibverbs still has the GUID of a device with this name on the node that we came from. */
+		const struct alias *alias = device_alias(device);
+
+		if (!device->real || (alias ? htobe64(alias->real_guid) : device->guid) != *guid ||
 		    (index && *index != UINT32_MAX && (int)*index != REAL(ibv_get_device_index)(device->real)))
 			continue;
 		*guid = device->guid;

@@ -219,7 +219,8 @@ static bool parse_alias_line(struct alias **list, char *line)
 		alias->next = *list;
 		*list = alias;
 		return control_number(&line, &alias->adapter) && take_name(&line, alias->name) &&
-		       take_name(&line, alias->real_name) && control_number(&line, &alias->guid);
+		       take_name(&line, alias->real_name) && control_number(&line, &alias->guid) &&
+		       control_number(&line, &alias->real_guid);
 	}
 	if (!strcmp(kind, "index"))
 		return alias && add_local_gid(alias, line);

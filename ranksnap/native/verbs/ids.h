@@ -34,7 +34,7 @@ struct local_gid {
 /* One of this node's devices as the job first saw it, and the device that stands in for it. */
 struct alias {
 	struct alias *next;
-	uint64_t adapter, guid;
+	uint64_t adapter, guid, real_guid;
 	char name[IBV_SYSFS_NAME_MAX], real_name[IBV_SYSFS_NAME_MAX];
 	uint16_t lids[256];
 	struct local_gid *gids;

@@ -45,7 +45,8 @@ class Binding:
 
     def lines(self) -> Iterator[str]:
         """As the library reads them."""
-        yield f"device {self.adapter} {self.virtual.name} {self.real.name} {self.virtual.guid}\n"
+        names = f"{self.virtual.name} {self.real.name}"
+        yield f"device {self.adapter} {names} {self.virtual.guid} {self.real.guid}\n"
         for virtual, real in self.ports():
             yield f"port {virtual.number} {virtual.lid}\n"
             paired = {old.index: new.index for old, new in pair_gids(virtual, real)}
@@ -116,7 +117,7 @@ class Identity:
             lines = [line for binding in bindings for line in binding.lines()]
             bound = {binding.virtual.name for binding in bindings}
             # No real device is called "/".
-            lines += [f"device 0 {old.name} / {old.guid}\n" for old in devices if old.name not in bound]
+            lines += [f"device 0 {old.name} / {old.guid} 0\n" for old in devices if old.name not in bound]
             self._channel.write("devices", "".join(lines).encode())
 
     def devices(self) -> tuple[Device, ...]:

@@ -49,6 +49,7 @@ class Verbs:
 
     def survey(self, processes: Sequence[Process]) -> RdmaUse:
         """What the running job uses, and what of that cannot be carried."""
+        self._identity.record()
         answers, problems = self._inspect(processes)
         used = {(name, port, index) for _, name, (port, index) in rows(answers, "uses")}
         devices: dict[tuple[str, int], RdmaDevice] = {}
@@ -64,7 +65,8 @@ class Verbs:
     def drain(self, processes: Sequence[Process], timeout: float) -> DrainReport:
         """Holds new sends and waits for those in flight. Raises `NotQuiet`, naming the queue pair."""
         self._channel.close_gate()
-        self._identity.record()
+        if not self._identity.devices():  # a survey reads them, outside the pause
+            self._identity.record()
         answers = self._wait(processes, "drain", timeout)
         sent = defaultdict(list)
         for _, address, numbers in rows(answers, "sent"):
