@@ -22,9 +22,10 @@ _MEMORY_MIB = 2048
 _AGENT_SECONDS = 480
 _TIMED_OUT = 124
 # Each of these spares the emulator work. An init that fails ends QEMU, with the reason in its log.
+# Not tsc=reliable: a busy host spoils its calibration, and the kernel must be free to notice that.
 _KERNEL_OPTIONS = (
     "console=ttyS0 quiet panic=-1 net.ifnames=0 mitigations=off no5lvl init_on_alloc=0 "
-    "apparmor=0 audit=0 cryptomgr.notests tsc=reliable no_timer_check"
+    "apparmor=0 audit=0 cryptomgr.notests no_timer_check"
 )
 
 
