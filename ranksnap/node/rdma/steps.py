@@ -47,6 +47,10 @@ class Verbs:
         self._channel = Channel(control, "verbs")
         self._identity = Identity(self._channel)
 
+    def members(self, processes: Sequence[Process]) -> list[Process]:
+        """Those that use verbs."""
+        return self._channel.members(processes)
+
     def survey(self, processes: Sequence[Process]) -> RdmaUse:
         """What the running job uses, and what of that cannot be carried."""
         self._identity.record()
