@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import logging
 from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
 
 from temporalio.api.common.v1 import Payload
 from temporalio.client import Client
@@ -42,16 +43,30 @@ class ByReference(PayloadCodec):
 
     async def _put(self, payload: Payload) -> Payload:
         data = payload.SerializeToString(deterministic=True)
-        digest = hashlib.sha256(data).hexdigest()
-        await self._store.put_blob(f"payloads/{digest}", data)
-        return Payload(metadata={"encoding": _REFERENCE}, data=digest.encode())
+        key = f"{_shelf(_this_month())}/{hashlib.sha256(data).hexdigest()}"
+        await self._store.put_blob(key, data)
+        return Payload(metadata={"encoding": _REFERENCE}, data=key.encode())
 
     async def _get(self, reference: Payload) -> Payload:
-        digest = reference.data.decode()
-        data = await self._store.get_blob(f"payloads/{digest}")
-        if hashlib.sha256(data).hexdigest() != digest:
-            raise StepError(f"the stored value {digest} has been altered")
+        key = reference.data.decode()
+        data = await self._store.get_blob(key)
+        if hashlib.sha256(data).hexdigest() != key.rpartition("/")[2]:
+            raise StepError(f"the stored value {key} has been altered")
         return Payload.FromString(data)
+
+    async def expire(self) -> None:
+        """Keeps this month's values and last month's. No operation runs for longer than that."""
+        for age in range(2, 14):
+            await self._store.delete_blobs(_shelf(_this_month() - age))
+
+
+def _this_month() -> int:
+    now = datetime.now(UTC)
+    return now.year * 12 + now.month - 1
+
+
+def _shelf(month: int) -> str:
+    return f"payloads/{month // 12}-{month % 12 + 1:02}"
 
 
 async def connect(settings: Settings, store: Store, *, lazy: bool = True) -> Client:

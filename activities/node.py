@@ -8,7 +8,7 @@ from ranksnap import paths
 from ranksnap.activities.durable import durable, progress
 from ranksnap.activities.renewal import Renewals
 from ranksnap.model.bandwidth import ProbeAddress
-from ranksnap.model.errors import NotFound, RankLost, StepError
+from ranksnap.model.errors import NotFound, RankLost, Refused, StepError
 from ranksnap.model.events import NewEvent, NodeLeft
 from ranksnap.model.manifest import NodeImage
 from ranksnap.model.record import Record
@@ -104,7 +104,8 @@ class Node:
         if order.paused:
             await self._demand_lease(call)
         note = f"{tree.stored_bytes:,} of {tree.size:,} bytes were new"
-        return Uploaded(image=NodeImage(node=node, tree=tree, footprint=footprint), note=note)
+        saved = NodeImage(node=node, tree=tree, footprint=footprint)
+        return Uploaded(image=saved, closing=image.read().closing, note=note)
 
     @durable
     async def stop(self, call: Call, dismissal: Dismissal) -> Presence:
@@ -145,6 +146,9 @@ class Node:
 
     @durable
     async def check_target(self, call: Call, target: Target) -> TargetChecked:
+        stays = (folder.stay() for folder in JobFolder.running())
+        if any(stay.job == call.attempt.job and stay.keeper != target.replaces for stay in stays):
+            raise Refused(f"job {call.attempt.job} is running on {self._settings.node}. Stop it first.")
         leaving = (await self._census(target.replaces)).processes if target.replaces else ()
         return await asyncio.to_thread(host.check_target, self._settings, target, [p.pid for p in leaving])
 

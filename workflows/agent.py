@@ -21,6 +21,7 @@ from ranksnap.model.ids import check_name
 from ranksnap.model.steps import LaunchOrder
 from ranksnap.node.agent import Agent
 from ranksnap.node.image import Image
+from ranksnap.node.job_folder import JobFolder
 from ranksnap.node.keeper_protocol import RemoteLaunch
 from ranksnap.settings import Settings
 from ranksnap.storage import Store
@@ -83,9 +84,10 @@ async def _forward(client: Client, store: Store, node: str, remote: RemoteLaunch
 
 
 async def _tidy(client: Client) -> None:
-    """Removes the images of operations that ended without reaching this node."""
+    """Removes the images of operations that ended without reaching this node, and old logs."""
     while True:
-        with suppress(Unavailable):
+        with suppress(Unavailable, OSError):
+            await asyncio.to_thread(JobFolder.expire)
             for image in Image.all():
                 if not await is_running(client, *image.job_and_operation):
                     await asyncio.to_thread(image.remove)

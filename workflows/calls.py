@@ -36,6 +36,7 @@ class Patience:
     to_start: float
     to_finish: float
     tries: int = 1
+    in_all: float | None = None
 
     @classmethod
     def step(cls, limits: Limits) -> "Patience":
@@ -65,6 +66,7 @@ async def on_node(node: str, step: NodeStep[A, R], call: Call, argument: A, pati
             task_queue=node_queue(node),
             schedule_to_start_timeout=timedelta(seconds=patience.to_start),
             start_to_close_timeout=timedelta(seconds=patience.to_finish),
+            schedule_to_close_timeout=timedelta(seconds=patience.in_all) if patience.in_all else None,
             heartbeat_timeout=timedelta(seconds=call.attempt.limits.lease_seconds),
             retry_policy=_retries(patience.tries),
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,

@@ -10,13 +10,14 @@ from ranksnap.activities.node import Node
 from ranksnap.activities.server import Server
 from ranksnap.model import cut
 from ranksnap.model.bandwidth import Reading, compare
-from ranksnap.model.errors import NotQuiet, RankLost, RanksnapError, Refused
+from ranksnap.model.errors import NotQuiet, RankLost, RanksnapError, Refused, StepError
 from ranksnap.model.events import BandwidthMeasured, CheckpointCommitted, OperationFinished
 from ranksnap.model.host import Footprint
 from ranksnap.model.job import Job
 from ranksnap.model.manifest import Manifest, NodeImage
 from ranksnap.model.operation import Checkpoint, OperationRequest
-from ranksnap.model.steps import CutRound, Done, DrainReports, IdTables, Nothing, UploadOrder
+from ranksnap.model.placement import cut_short
+from ranksnap.model.steps import CutRound, Done, DrainReports, IdTables, Nothing, Uploaded, UploadOrder
 from ranksnap.workflows import bandwidth
 from ranksnap.workflows.calls import Patience, on_server
 from ranksnap.workflows.housekeeping import drop_in_background
@@ -91,6 +92,7 @@ class Capture:
         self._uploading = True
         orders = dict.fromkeys(saga.calls, UploadOrder(paused=self._stop))
         uploaded = await saga.step_each(Node.upload, orders, undo=Node.drop_image, transfer=True)
+        _demand_exact_cut(uploaded)
         manifest = await self._commit([result.image for result in uploaded], before)
         self._uploading = False
         saga.settle()
@@ -150,7 +152,9 @@ class Capture:
             operation.journal.add(
                 BandwidthMeasured(bandwidth=compare(before, Reading(), limits.degraded_below))
             )
-        if silent := await dismiss(saga, "stopped", Patience(_STOP_SECONDS, limits.step_seconds, tries=0)):
+        if silent := await dismiss(
+            saga, "stopped", Patience(_STOP_SECONDS, limits.step_seconds, tries=0, in_all=_STOP_SECONDS)
+        ):
             raise RankLost(
                 f"checkpoint {operation.request.id} is committed, but the job could not be stopped on "
                 f"{', '.join(silent)}. Stop it with `ranksnap kill {operation.request.job}` before restoring."
@@ -182,6 +186,16 @@ async def _quiesce(saga: Saga) -> None:
         order = CutRound(number=order.number + 1, peers=(cut.lagging(reports),), agreed=cut.agreed(reports))
         if not order.agreed and workflow.now() >= deadline:
             raise NotQuiet(f"the ranks found no common point to stop at: {cut.obstacles(reports)}")
+
+
+def _demand_exact_cut(uploaded: Sequence[Uploaded]) -> None:
+    closing = [s for result in uploaded for s in result.closing]
+    for image in (result.image for result in uploaded):
+        if unfinished := cut_short(image.footprint, closing):
+            raise StepError(
+                f"{unfinished[0].peer} has closed its connection to {image.node} with data still to send, "
+                "which cannot be saved. Try again once the job has read it."
+            )
 
 
 async def _resume(saga: Saga) -> None:

@@ -29,9 +29,9 @@ class MigrateWorkflow(Operation):
         stopped = workflow.now()
         try:
             await restore(self, manifest, self.request.node_map, self.request.gpu_map)
-        except RankLost:
-            raise  # the new copy may linger somewhere, so no other is started
         except RanksnapError as error:
+            if isinstance(error, RankLost) and self.releasing:
+                raise RankLost(f"{error}\n{_stopped(manifest)}") from None  # that copy may still run there
             await self._go_back(manifest, error)
         finally:
             if self.released:
@@ -51,6 +51,10 @@ class MigrateWorkflow(Operation):
         except RanksnapError as error:
             raise RankLost(
                 f"{cause}\nThe job could not be brought back on its own nodes either: {error}\n"
-                f"It is stopped. Restore it with `ranksnap restore {manifest.id}`."
+                + _stopped(manifest)
             ) from None
         raise StepError(f"{cause}\nThe job was restored on the nodes that it came from.")
+
+
+def _stopped(manifest: Manifest) -> str:
+    return f"The job is stopped. Restore it with `ranksnap restore {manifest.id}`."

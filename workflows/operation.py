@@ -29,6 +29,8 @@ class Operation:
         """The number of the attempt whose leases may be renewed."""
         self.warnings: list[str] = []
         self.pause_seconds: float | None = None
+        self.releasing = False
+        """Whether a restored copy may have been let go, after which no lease would end it."""
         self.released: datetime | None = None
         """When a restored job began to run."""
         self._attempts = 0

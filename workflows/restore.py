@@ -6,7 +6,7 @@ from temporalio import workflow
 
 from ranksnap.activities.node import Node
 from ranksnap.activities.server import Server
-from ranksnap.model.errors import RankLost, RanksnapError, Refused, StepError
+from ranksnap.model.errors import RanksnapError, Refused
 from ranksnap.model.events import JobRestored, OperationFinished
 from ranksnap.model.host import Footprint
 from ranksnap.model.job import Member
@@ -74,10 +74,8 @@ async def restore(
     targets = choose_targets([image.node for image in manifest.images], node_map).values()
     keepers = {node: workflow.uuid4().hex[-16:] for node in targets}
     async with Saga(operation, keepers) as saga:
-        try:
-            await _bring_back(saga, manifest, gpu_map)
-        except RankLost as error:
-            raise StepError(str(error)) from None  # only a copy was lost, and the checkpoint is still there
+        saga.loss_is_final = False
+        await _bring_back(saga, manifest, gpu_map)
     operation.released = workflow.now()
     await saga.drop_images()
     await bandwidth.verify(saga, manifest.bandwidth)
@@ -102,6 +100,7 @@ async def _bring_back(saga: Saga, manifest: Manifest, gpu_map: Mapping[str, str]
     journal.flush()
     await saga.step(Node.connect, tables)
     await workflow.wait_condition(lambda: journal.written or operation.cancelled)
+    operation.releasing = True
     await saga.step(Node.release, Nothing())
 
 

@@ -32,8 +32,11 @@ class Saga:
         self.calls = {node: Call(attempt=self.attempt, keeper=keeper) for node, keeper in keepers.items()}
         self.exchange_after: Undo | None = None
         """An undo after which all nodes must meet, to learn each other's new RDMA ids."""
+        self.loss_is_final = True
+        """False in a restore, where a rank that is lost is only a copy."""
         self._undos: dict[str, Undo] = {}
         self._running: dict[str, asyncio.Task[None]] = {}
+        self._failed: dict[str, RanksnapError] = {}
         self._interruptible = False
         self._pauses: list[float] = []
 
@@ -72,7 +75,7 @@ class Saga:
         patience = Patience.transfer(limits) if transfer else Patience.step(limits)
         self._interruptible = transfer or not self._undos
         results: dict[str, R] = {}
-        failed: dict[str, RanksnapError] = {}
+        self._failed = failed = dict[str, RanksnapError]()
 
         async def run(node: str) -> None:
             result = await self.attempt_on(node, step, arguments[node], patience)
@@ -90,7 +93,8 @@ class Saga:
             )
         )
         if failed:
-            raise combine(step_name(step), failed)
+            error = combine(step_name(step), failed)
+            raise error if self.loss_is_final or not isinstance(error, RankLost) else StepError(str(error))
         if len(results) < len(arguments):
             raise Cancelled
         return [results[node] for node in arguments]
@@ -137,7 +141,8 @@ class Saga:
         limits = self.attempt.limits
         if node in self._running:
             await workflow.wait([self._running[node]])
-        troubles, tables = [], IdTables()
+        late = self._failed.get(node) if self.loss_is_final and self._undos else None
+        troubles, tables = [str(late)] if isinstance(late, RankLost) else [], IdTables()
         for step, undo in reversed(self._undos.items()):
             result = await self.attempt_on(node, undo, tables, Patience.undo(limits), undoes=step)
             if isinstance(result, RankLost):

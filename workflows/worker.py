@@ -9,7 +9,7 @@ from temporalio.client import Client
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
-from ranksnap.activities.connection import SERVER_QUEUE, keep_working
+from ranksnap.activities.connection import SERVER_QUEUE, ByReference, keep_working
 from ranksnap.activities.durable import activities_of
 from ranksnap.activities.server import Server
 from ranksnap.ledger import Ledger
@@ -33,6 +33,7 @@ WORKFLOWS = (
     *(housekeeping.LogsWorkflow, housekeeping.LaunchWorkflow),
 )
 _RECONCILE_SECONDS = 5.0
+_EXPIRE_SECONDS = 3600.0
 
 
 async def serve(client: Client, ledger: Ledger, store: Store, settings: Settings) -> None:
@@ -51,6 +52,14 @@ async def serve(client: Client, ledger: Ledger, store: Store, settings: Settings
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(keep_working(settings, store, worker))
         tasks.create_task(_reconcile(client, ledger))
+        tasks.create_task(_expire(ByReference(store)))
+
+
+async def _expire(values: ByReference) -> None:
+    while True:
+        await asyncio.sleep(_EXPIRE_SECONDS)
+        with suppress(RanksnapError):
+            await values.expire()
 
 
 async def _reconcile(client: Client, ledger: Ledger) -> None:

@@ -1,6 +1,6 @@
 """Where each node's image goes in a restore, and what that does to the job's addresses."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from ipaddress import ip_address
 
 from ranksnap.model.errors import Refused
@@ -38,6 +38,12 @@ def move_addresses(old: Host, new: Host) -> dict[str, str]:
         if match and address.ip not in here:
             moves[address.ip] = match
     return moves
+
+
+def cut_short(footprint: Footprint, closing: Collection[TcpSocket]) -> list[TcpSocket]:
+    """The node's connections whose sender had closed, with data that had not yet arrived and is not saved."""
+    senders = {(s.peer, s.local) for s in closing}
+    return [s for s in footprint.sockets if (s.local, s.peer) in senders and not s.peer_closed]
 
 
 def outside_connections(footprints: Sequence[Footprint]) -> list[tuple[TcpSocket, ...]]:

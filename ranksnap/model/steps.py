@@ -113,6 +113,7 @@ class UploadOrder(Record):
 
 class Uploaded(Done):
     image: NodeImage
+    closing: tuple[TcpSocket, ...] = ()
 
 
 class Dismissal(Record):

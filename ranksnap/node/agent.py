@@ -7,6 +7,7 @@ import os
 import secrets
 import shutil
 import socket
+from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 
 MAX_LAUNCH_BYTES = 16 << 20
 _REQUEST_SECONDS = 10.0
+_MOST_READING = 16
 _JOIN_SECONDS = 10.0
 _NODE_VARIABLES = ("RANKSNAP_NODE", "RANKSNAP_NODE_ADDRESS", "RANKSNAP_NODE_DIR", "HOSTNAME")
 
@@ -44,6 +46,7 @@ class Agent:
         self._settings = settings
         self._report = report
         self._forward = forward
+        self._reading = Counter[int]()
         self._tasks: set[asyncio.Task[None]] = set()
 
     @contextmanager
@@ -62,8 +65,13 @@ class Agent:
         for folder in JobFolder.unreported():
             self._start(self._follow(folder.stay()))
         while True:
-            connection, _ = await asyncio.get_running_loop().sock_accept(listener)
-            self._start(self._take_job(connection))
+            try:
+                connection, _ = await asyncio.get_running_loop().sock_accept(listener)
+                self._start(self._take_job(connection))
+                await asyncio.sleep(0)  # so that a flood is refused as it comes
+            except OSError as error:
+                log.warning("cannot accept a connection: %s", error)
+                await asyncio.sleep(1)
 
     def expect_restore(self, stay: Stay, attempt: Attempt) -> None:
         """Starts the keeper for a restore, unless that was done, or called off, before."""
@@ -87,17 +95,30 @@ class Agent:
     async def _take_job(self, connection: socket.socket) -> None:
         with connection:
             try:
-                connection.settimeout(_REQUEST_SECONDS)
-                if frame := await asyncio.to_thread(wire.receive, connection, MAX_LAUNCH_BYTES):
-                    launch, caller = _read_launch(frame.data), identify(connection)
-                    if launch.node in (None, self._settings.node):
-                        await self._launch(launch, caller, connection)
-                    else:
-                        await self._pass_on(launch, caller)
-                        wire.send_json(connection, {"warning": None})
+                caller = identify(connection)
+                launch = _read_launch(await self._receive(connection, caller.uid))
+                if launch.node in (None, self._settings.node):
+                    await self._launch(launch, caller, connection)
+                else:
+                    await self._pass_on(launch, caller)
+                    wire.send_json(connection, {"warning": None})
             except (RanksnapError, OSError, ValueError) as error:
                 with suppress(OSError):
                     wire.send_json(connection, {"error": str(error)})
+
+    async def _receive(self, connection: socket.socket, uid: int) -> bytes:
+        """Any user may connect, so none may hold many connections, or one for long."""
+        if self._reading[uid] >= _MOST_READING:
+            raise Refused("you have too many unfinished requests to the agent.")
+        self._reading[uid] += 1
+        try:
+            async with asyncio.timeout(_REQUEST_SECONDS):
+                _, size = wire.HEADER.unpack(await _read(connection, wire.HEADER.size))
+                if size > MAX_LAUNCH_BYTES:
+                    raise BadUsage(f"a request of {size} bytes is over the limit of {MAX_LAUNCH_BYTES}")
+                return await _read(connection, size)
+        finally:
+            self._reading[uid] -= 1
 
     async def _pass_on(self, launch: Launch, caller: Caller) -> None:
         """Only a job can spread to another node, and only as itself."""
@@ -200,6 +221,15 @@ class Agent:
         folder = JobFolder.of(stay.keeper)
         folder.socket.unlink(missing_ok=True)
         folder.reported.touch()
+
+
+async def _read(connection: socket.socket, size: int) -> bytes:
+    data = bytearray()
+    while len(data) < size:
+        if not (piece := await asyncio.get_running_loop().sock_recv(connection, size - len(data))):
+            raise ConnectionResetError
+        data += piece
+    return bytes(data)
 
 
 def _read_launch(data: bytes) -> Launch:

@@ -1,5 +1,6 @@
 """Who called `ranksnap run`. It is read from the kernel, so a caller can claim nothing."""
 
+import fcntl
 import os
 import pwd
 import socket
@@ -13,6 +14,8 @@ from ranksnap.node import cgroups
 from ranksnap.node.processes import read_status
 
 _SO_PEERGROUPS = 59
+_NS_GET_USERNS = 0xB701
+_ELSEWHERE = "the caller is in a container or a user namespace, which ranksnap cannot enter."
 _CREDENTIALS = struct.Struct("iII")
 _MOST_GROUPS = 256  # Python reads at most 1,024 bytes of a socket option
 
@@ -46,11 +49,11 @@ def identify(connection: socket.socket) -> Caller:
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     pid, uid, gid = _CREDENTIALS.unpack(credentials)
     status = read_status(pid)
-    if not status or int(status["Uid"].split()[1]) != uid:
+    if not _is_user(pid, uid):
         raise Refused("the agent cannot see the calling process. Run both in the same PID namespace.")
     # CRIU runs as root among the job's mounts, so those must not be the caller's to choose.
     if not all(os.path.samefile(f"/proc/{pid}/{part}", f"/proc/self/{part}") for part in ("ns/user", "root")):
-        raise Refused("the caller is in a container or a user namespace, which ranksnap cannot enter.")
+        raise Refused(_ELSEWHERE)
     if not os.path.samefile(f"/proc/{pid}/ns/net", "/proc/self/ns/net"):
         raise Refused("the caller is in another network namespace than the agent. Run both in the node's.")
     groups = connection.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 4 * _MOST_GROUPS)
@@ -67,6 +70,24 @@ def identify(connection: socket.socket) -> Caller:
         umask=int(status["Umask"], 8),
         no_new_privileges=status["NoNewPrivs"] == "1",
     )
+
+
+def open_mounts(caller: Caller) -> int:
+    """The caller's mount namespace. It is checked once open, since the caller can change it at any time."""
+    mounts = os.open(f"/proc/{caller.pid}/ns/mnt", os.O_RDONLY)
+    owner = fcntl.ioctl(mounts, _NS_GET_USERNS)
+    trusted = os.path.samestat(os.fstat(owner), os.stat("/proc/self/ns/user"))
+    os.close(owner)
+    if not (
+        trusted and _is_user(caller.pid, caller.uid) and os.path.samefile(f"/proc/{caller.pid}/root", "/")
+    ):
+        os.close(mounts)
+        raise Refused(_ELSEWHERE)
+    return mounts
+
+
+def _is_user(pid: int | None, uid: int) -> bool:
+    return bool(pid and (status := read_status(pid)) and int(status["Uid"].split()[1]) == uid)
 
 
 def _limits(pid: int) -> tuple[tuple[int, int], ...]:

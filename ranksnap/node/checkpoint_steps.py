@@ -4,7 +4,7 @@ import os
 from contextlib import ExitStack, suppress
 
 from ranksnap.model.cut import CutReport
-from ranksnap.model.errors import NotQuiet, RankLost, Refused
+from ranksnap.model.errors import NotQuiet, RankLost, Refused, StepError
 from ranksnap.model.host import Footprint, Host
 from ranksnap.model.process import Process
 from ranksnap.model.rdma import IdTable
@@ -40,6 +40,7 @@ class CheckpointSteps:
         self._footprint: Footprint
         self._locked: list[Process] = []
         self._verbs_ranks = 0
+        self._drained: tuple[str, list[Process]] = ("", [])
         self._pin = ExitStack()
         self._ranks: list[Process] = []
         self._frozen: list[Process] = []
@@ -49,6 +50,7 @@ class CheckpointSteps:
 
     def preflight(self, attempt: Attempt, host: Host) -> Surveyed:
         job = self._job
+        self._demand_none_ended(attempt)
         ranks = job.processes()
         gpu = job.gpus.survey(ranks, job.cut.nccl_ranks(ranks), job.hooks.ranks(ranks))
         rdma = job.verbs.survey(ranks)
@@ -81,7 +83,7 @@ class CheckpointSteps:
 
     def quiesce(self, attempt: Attempt, cut: CutRound) -> Quiesced:
         job, limits = self._job, attempt.limits
-        self._lease.will_undo("quiesce", lambda: job.unlock(limits.gpu_lock_seconds))
+        self._lease.will_undo("quiesce", lambda: self._unlock(limits.gpu_lock_seconds))
         self._locked, self._lost, self._table, self._tables = [], [], None, IdTables()
         ranks = job.processes()
         self._ranks, report = ranks, CutReport()
@@ -101,12 +103,18 @@ class CheckpointSteps:
         self._lease.start_pause()
         return Quiesced(cut=report, locked=True, gpus=self._gpus(), note=self._describe("locked", ranks))
 
+    def _unlock(self, hook_seconds: float) -> None:
+        self._lost += processes.dead(self._locked)
+        self._job.unlock(hook_seconds)
+
     def drain(self, attempt: Attempt, _: Nothing) -> Drained:
         self._lease.will_undo("drain", self._release)
         if self._footprint.rdma.devices:
             self._lease.start_pause()
         timeout = self._lease.bounded(attempt.limits.drain_seconds)
-        report = self._job.verbs.drain(self._job.processes(), timeout)
+        ranks = self._job.processes()
+        self._drained = attempt.operation, self._job.verbs.members(ranks)
+        report = self._job.verbs.drain(ranks, timeout)
         self._verbs_ranks = report.ranks
         return Drained(
             report=report, skipped=not report.ranks, note="" if report.ranks else "no rank uses RDMA"
@@ -148,6 +156,8 @@ class CheckpointSteps:
         self._frozen = job.processes()
         self._lost += processes.dead(self._locked)
         self._demand_all_alive()
+        self._demand_none_ended(attempt)
+        job.gpus.demand_released(self._frozen)
         if late := [rank for rank in self._locked if rank.job_pid not in self._footprint.gpu.ranks]:
             raise NotQuiet(f"{late[0]} began to use CUDA after preflight")
 
@@ -179,6 +189,7 @@ class CheckpointSteps:
             streams=job.streams.inodes,
             threads=_threads(job.pids()),
             verbs_ranks=self._verbs_ranks,
+            closing=tcp.closing(),
             running=tuple(rank.job_pid for rank in self._frozen if rank.pid in job.stopped),
         )
         image.write(saved)
@@ -212,9 +223,11 @@ class CheckpointSteps:
 
     def undo(self, attempt: Attempt, step: str, tables: IdTables) -> Revived:
         self._tables = tables
-        self._lease.undo(attempt, step)
+        # A node that resumed by itself keeps its sends queued until its peers' new keys arrive.
+        self._lease.undo(attempt, step, self._release if step == "drain" and tables.tables else None)
         if step == "cuda-checkpoint":
             Image.of(attempt).remove()
+        if step == "quiesce":
             self._demand_all_alive()
         gpus = self._gpus() if step in ("quiesce", "cuda-checkpoint") else ()
         return Revived(table=self._table, pause_seconds=self._lease.pause_seconds, gpus=gpus)
@@ -227,6 +240,12 @@ class CheckpointSteps:
     def _demand_all_alive(self) -> None:
         if self._lost:
             raise RankLost(f"{', '.join(map(str, dict.fromkeys(self._lost)))} died while the job was paused")
+
+    def _demand_none_ended(self, attempt: Attempt) -> None:
+        """A rank's end can be why its peer's drain timed out. The next attempt must not save the rest."""
+        operation, ranks = self._drained
+        if operation == attempt.operation and (ended := processes.dead(ranks)):
+            raise StepError(f"{ended[0]} ended during the checkpoint")
 
     def _gpus(self) -> tuple[str, ...]:
         return tuple(gpu.uuid for gpu in self._footprint.gpu.gpus) if self._locked else ()

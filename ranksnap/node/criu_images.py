@@ -9,6 +9,7 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
+from ranksnap.model.errors import StepError
 from ranksnap.model.host import Endpoint, Footprint, OpenFile, TcpSocket
 from ranksnap.node import criu_schema, files, tcp
 from ranksnap.node.image import Image
@@ -16,6 +17,7 @@ from ranksnap.node.image import Image
 _MAGIC_SIZE = 8
 _LENGTH = struct.Struct("=I")
 _SHUT_BOTH = 3
+_LINKED = 0
 
 
 class CriuImages:
@@ -32,10 +34,16 @@ class CriuImages:
     def open_files(self) -> tuple[OpenFile, ...]:
         """Those that a restore opens again by name."""
         descriptors = self._descriptor_ids()
-        remaps = self._read(self._folder / "remap-fpath.img", "remap_file_path_entry")
+        remaps = list(self._read(self._folder / "remap-fpath.img", "remap_file_path_entry"))
+        linked = {remap.orig_id for remap in remaps if remap.remap_type == _LINKED}
         saved = {number for remap in remaps for number in (remap.orig_id, remap.remap_id)}
         found = []
         for file in (entry.reg for entry in self._files if entry.HasField("reg")):
+            if file.id in linked and not os.fsdecode(file.name).startswith("/dev/shm/"):
+                raise StepError(
+                    f"{file.name!r} was removed but lives on under another name, as on NFS, so it is "
+                    "neither saved nor found again. Close the file, or see docs/limits.md."
+                )
             if file.id in saved or not isinstance(file.name, str):
                 continue
             if stat.S_ISDIR(file.mode) or stat.S_ISREG(file.mode):

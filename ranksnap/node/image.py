@@ -11,7 +11,7 @@ from typing import Literal
 
 from ranksnap import paths
 from ranksnap.model.errors import StepError
-from ranksnap.model.host import Footprint
+from ranksnap.model.host import Footprint, TcpSocket
 from ranksnap.model.record import Record
 from ranksnap.model.steps import Attempt
 from ranksnap.node.gpu import Staging
@@ -37,6 +37,8 @@ class SavedJob(Record):
     running: tuple[int, ...]
     """The ids of the processes that were stopped for the dump, and not by their user."""
     verbs_ranks: int
+    closing: tuple[TcpSocket, ...]
+    """The node's connections that belonged to no process any more, and so could not be saved."""
 
 
 @dataclass(frozen=True)

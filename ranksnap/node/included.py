@@ -19,10 +19,15 @@ def save(namespaces: Namespaces, owner: Owner, includes: Sequence[str], archive:
 
 
 def load(namespaces: Namespaces, owner: Owner, archive: Path) -> None:
-    if archive.exists():
+    def extract(*options: str) -> None:
         with archive.open("rb") as file:
-            # In place, since the nodes may share the folder and all write the same files.
-            _tar(namespaces, owner, ["--extract", "--overwrite", "--same-permissions"], file, None)
+            _tar(namespaces, owner, ["--extract", "--same-permissions", *options], file, None)
+
+    if archive.exists():
+        try:
+            extract("--overwrite")  # in place, since the nodes may share the folder and all write it
+        except StepError:
+            extract()  # a read-only file can only be replaced
 
 
 def _tar(

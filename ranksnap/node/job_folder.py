@@ -1,5 +1,7 @@
 """What a node keeps about one stay of a job. It is all that a restarted agent needs to find the job."""
 
+import shutil
+import time
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -8,6 +10,8 @@ from ranksnap import paths
 from ranksnap.model.events import NewEvent, NodeLeft
 from ranksnap.model.job import Departure
 from ranksnap.model.record import Record
+
+KEPT_DAYS = 30
 
 
 class Stay(Record):
@@ -34,6 +38,13 @@ class JobFolder:
     def unreported(cls) -> list["JobFolder"]:
         folders = (cls(file.parent) for file in paths.node_dir().glob("jobs/*/stay.json"))
         return [folder for folder in folders if not folder.reported.exists()]
+
+    @classmethod
+    def expire(cls) -> None:
+        """Removes the folders, logs included, of stays that ended long ago."""
+        for mark in list(paths.node_dir().glob("jobs/*/reported")):
+            if time.time() - mark.stat().st_mtime > KEPT_DAYS * 86_400:
+                shutil.rmtree(mark.parent, ignore_errors=True)
 
     @classmethod
     def running(cls) -> list["JobFolder"]:

@@ -102,13 +102,18 @@ class Lease:
         self._undos.clear()
         self._close("it has finished")
 
-    def undo(self, attempt: Attempt, step: str) -> None:
-        """Closes the attempt, also one never heard of, so that a step which arrives late is refused."""
+    def undo(self, attempt: Attempt, step: str, again: Undo | None = None) -> None:
+        """Closes the attempt, also one never heard of, so that a step which arrives late is refused.
+
+        `again` runs in place of an undo that has run already.
+        """
         with self._turn:
             if self._attempt and attempt.fence < self._attempt.fence:
                 return  # undone when its successor began
             self._adopt(attempt)
             self._close("it is being rolled back")
+            if again:
+                self.will_undo(step, again)
             self.unwind(step)
 
     def renew(self, attempt: Attempt) -> bool:

@@ -13,7 +13,7 @@ from queue import SimpleQueue
 
 from ranksnap.model.errors import StepError
 from ranksnap.node import syscalls, wire
-from ranksnap.node.caller import Caller
+from ranksnap.node.caller import Caller, open_mounts
 
 
 class Namespaces:
@@ -27,9 +27,11 @@ class Namespaces:
         self._socket, theirs = socket.socketpair()
         with theirs, ExitStack() as stack:
             mounts = []
-            path = f"/proc/{caller.pid if caller and caller.pid else 'self'}/ns/mnt"
-            if not os.path.samefile(path, "/proc/self/ns/mnt"):
-                mounts.append(stack.enter_context(open(path)).fileno())
+            if caller and caller.pid:
+                own = stack.enter_context(open(open_mounts(caller)))
+                # Entering the namespace that the keeper is in already would only undo a chroot.
+                if not os.path.samestat(os.fstat(own.fileno()), os.stat("/proc/self/ns/mnt")):
+                    mounts.append(own.fileno())
             wire.send_json(self._socket, {}, mounts)
             command = [sys.executable, "-m", "ranksnap.node.init", str(theirs.fileno())]
             made = subprocess.run(command, pass_fds=[theirs.fileno()], stdout=subprocess.PIPE, check=False)

@@ -56,6 +56,7 @@ class RestoreSteps:
         if saved.footprint.gpu.ranks or saved.verbs_ranks:
             job.proceed()
         self._held = [rank for rank in ranks if job.stopped or rank.job_pid in saved.footprint.gpu.ranks]
+        self._held = list(dict.fromkeys(self._held + job.verbs.members(ranks)))
         if saved.footprint.gpu.ranks:
             job.gpus.restore(ranks, self._gpu_map, job.staging(Image.of(attempt)))
         return Revived(table=job.verbs.rebuild(ranks), gpus=self._gpus())

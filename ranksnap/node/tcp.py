@@ -15,7 +15,7 @@ from ranksnap.model.errors import StepError
 from ranksnap.model.host import Endpoint, TcpSocket
 from ranksnap.node import processes, syscalls
 
-ESTABLISHED, SYN_SENT, SYN_RECV, CLOSE, CLOSE_WAIT, LAST_ACK, LISTEN, CLOSING = 1, 2, 3, 7, 8, 9, 10, 11
+SYN_SENT, SYN_RECV, FIN_WAIT1, CLOSE, CLOSE_WAIT, LAST_ACK, LISTEN, CLOSING = 2, 3, 4, 7, 8, 9, 10, 11
 _LINGER_SECONDS = 65
 
 
@@ -80,6 +80,11 @@ def unaccepted(held: Sequence[Entry]) -> list[Endpoint]:
         if (entry.inode in listeners and entry.unread)
         or (entry.state == SYN_RECV and entry.port in listeners.values())
     ]
+
+
+def closing() -> tuple[TcpSocket, ...]:
+    """Connections that their process has closed, and whose last data the kernel has yet to deliver."""
+    return tuple(e.socket() for e in table() if not e.inode and e.state in (FIN_WAIT1, LAST_ACK, CLOSING))
 
 
 def wait_until_free(listeners: Iterable[Endpoint]) -> None:

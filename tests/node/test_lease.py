@@ -151,3 +151,11 @@ def test_no_renewal_takes_a_pause_past_max_pause(paused):
     paused.now = 2
     paused.lease.tick()
     assert len(paused.undone) == len(STEPS) and not paused.lease.renew(short)
+
+
+def test_keys_that_arrive_after_the_lease_has_run_out_are_still_delivered(paused):
+    paused.pause(attempt())
+    paused.now = LEASE
+    paused.lease.tick()
+    paused.lease.undo(attempt(), "drain", lambda: paused.undone.append("with keys"))
+    assert paused.undone[-2:] == ["quiesce", "with keys"]

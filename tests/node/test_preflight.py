@@ -108,3 +108,18 @@ def test_gpu_memory_that_would_not_fit_under_a_cgroup_limit_is_refused(tmp_path,
 )
 def test_ucx_transport_lists_are_read_as_ucx_does(transports, allowed):
     assert preflight.ucx_allows_rdma(transports) == allowed
+
+
+def test_data_that_a_closed_connection_has_yet_to_deliver_is_never_lost(new_job):
+    before = """
+        listener = socket.create_server(("127.0.0.1", 0))
+        sender = socket.create_connection(listener.getsockname())
+        receiver = listener.accept()[0]
+        sender.setblocking(False)
+        sent = sender.send(bytes(32 << 20))
+        sender.close()
+    """
+    job = new_job(Script).start(before, "assert len(receiver.makefile('rb').read()) == sent")
+    result = job.attempt("checkpoint", stop=True)
+    assert result.state == "rolled_back" and "with data still to send" in result.error
+    job.finish()

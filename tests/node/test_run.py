@@ -3,11 +3,17 @@
 import json
 import os
 import signal
+import socket
+import subprocess
 import sys
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from ranksnap.node import cgroups, processes, wire
+from ranksnap.lab.daemon import Daemon
+from ranksnap.model.errors import Refused
+from ranksnap.node import cgroups, processes, syscalls, wire
+from ranksnap.node.caller import identify, open_mounts
 from tests.cluster import wait_until
 
 
@@ -27,6 +33,18 @@ def test_streams_arguments_and_the_exit_code_pass_through(lab, new_job):
     assert (result.code, result.stdout, result.stderr.split()) == (7, "HELLO\n0\n", ["ff", "20", "24", "78"])
     assert job.api.job(job.name).members[0].exit_code == 7
     assert "HELLO" in lab.logs(job.name)
+
+
+@contextmanager
+def connect(lab, node):
+    """The agent serves only its own network namespace, so this process is in it until the block ends."""
+    with open("/proc/self/ns/net") as ours, open(f"/proc/{Daemon(lab.home, node).pid}/ns/net") as theirs:
+        syscalls.setns(theirs.fileno(), 0)
+        try:
+            with wire.connect(lab.home / "nodes" / node / "agent.sock") as connection:
+                yield connection
+        finally:
+            syscalls.setns(ours.fileno(), 0)
 
 
 def kept(lab):
@@ -152,10 +170,29 @@ def test_the_agent_refuses_requests_that_are_malformed_oversized_or_for_anothers
         (b"{", "bad request"),
         (None, "over the limit"),
     ):
-        with wire.connect(lab.home / "nodes/n1/agent.sock") as agent:
+        with connect(lab, "n1") as agent:
             wire.send(agent, request) if request else agent.sendall(wire.HEADER.pack(0, 1 << 30))
             assert words in wire.receive(agent).json()["error"]
     spread = "from ranksnap.cli.run import launch; launch('nobodys', 2, ['true'], (), detach=True, node='n2')"
     assert (
         "you have no job nobodys running on n1" in lab.exec("n1", "python3", "-c", spread, check=False).stderr
     )
+
+
+def test_a_user_who_holds_many_connections_to_the_agent_is_refused_more(lab):
+    with ExitStack() as held:
+        connections = [held.enter_context(connect(lab, "n2")) for _ in range(17)]
+        assert "too many unfinished requests" in wire.receive(connections[-1]).json()["error"]
+
+
+@pytest.mark.root
+def test_mounts_that_a_caller_made_for_itself_after_it_called_are_not_entered():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        caller = identify(ours)
+    os.close(open_mounts(caller))
+    command = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", "echo; read line"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as moved:
+        moved.stdout.readline()
+        with pytest.raises(Refused, match="user namespace"):
+            open_mounts(caller.model_copy(update={"pid": moved.pid}))

@@ -6,6 +6,7 @@ they stand for the workflows that are running when a user upgrades.
 
 import asyncio
 import gzip
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -41,13 +42,22 @@ def operate(rig):
     return {f"{job.name}/{operation.id}": name for name, operation in done.items()}
 
 
+def anonymous(history):
+    """Without the tracebacks and process names of the machine that recorded it."""
+
+    def drop(fields):
+        return {name: value for name, value in fields.items() if name not in ("stackTrace", "identity")}
+
+    return json.dumps(json.loads(history, object_hook=drop))
+
+
 async def save(address, names, prefix):
     client = await Client.connect(address)
     async for workflow in client.list_workflows():
         file = HISTORIES / f"{prefix}-{names.get(workflow.id, workflow.workflow_type)}.json.gz"
         if not file.exists():
             history = await client.get_workflow_handle(workflow.id, run_id=workflow.run_id).fetch_history()
-            file.write_bytes(gzip.compress(history.to_json().encode()))
+            file.write_bytes(gzip.compress(anonymous(history.to_json()).encode()))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 import pytest
 from temporalio.api.common.v1 import Payload
 
+from ranksnap.activities import connection
 from ranksnap.activities.connection import LARGEST_INLINE_PAYLOAD, ByReference
-from ranksnap.model.errors import StepError
+from ranksnap.model.errors import NotFound, StepError
 from ranksnap.storage import Store
 
 
@@ -13,6 +14,18 @@ async def test_a_large_value_goes_through_the_store_once_and_is_checked_on_its_w
     assert encoded[0] == small and encoded[1] == encoded[2] and encoded[1].ByteSize() < 200
     assert await codec.decode(encoded) == [small, large, large]
 
-    await store.put_blob(f"payloads/{encoded[1].data.decode()}", small.SerializeToString())
+    await store.put_blob(encoded[1].data.decode(), small.SerializeToString())
     with pytest.raises(StepError, match="altered"):
+        await codec.decode(encoded)
+
+
+async def test_a_value_is_kept_through_the_next_month(tmp_path, monkeypatch):
+    codec, made = ByReference(Store(tmp_path)), connection._this_month()
+    encoded = await codec.encode([large := Payload(data=b"x" * (LARGEST_INLINE_PAYLOAD + 1))])
+    monkeypatch.setattr(connection, "_this_month", lambda: made + 1)
+    await codec.expire()
+    assert await codec.decode(encoded) == [large]
+    monkeypatch.setattr(connection, "_this_month", lambda: made + 2)
+    await codec.expire()
+    with pytest.raises(NotFound):
         await codec.decode(encoded)

@@ -1,0 +1,38 @@
+"""Workflows that were started by an earlier release still run. `record_histories.py` adds to them."""
+
+import gzip
+
+import pytest
+from temporalio import workflow
+from temporalio.client import WorkflowHistory
+from temporalio.contrib.pydantic import pydantic_data_converter
+from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
+
+from ranksnap.workflows import checkpoint
+from ranksnap.workflows.worker import WORKFLOWS
+from tests.workflows.record_histories import HISTORIES
+
+
+async def replay(file):
+    replayer = Replayer(
+        workflows=WORKFLOWS,
+        data_converter=pydantic_data_converter,
+        workflow_runner=UnsandboxedWorkflowRunner(),
+    )
+    await replayer.replay_workflow(
+        WorkflowHistory.from_json(file.name, gzip.decompress(file.read_bytes()).decode())
+    )
+
+
+@pytest.mark.parametrize("file", sorted(HISTORIES.iterdir()), ids=lambda file: file.name)
+async def test_a_recorded_history_replays(file):
+    await replay(file)
+
+
+async def test_a_change_to_the_order_of_steps_is_caught(monkeypatch):
+    async def skip(saga):
+        pass
+
+    monkeypatch.setattr(checkpoint, "_quiesce", skip)
+    with pytest.raises(workflow.NondeterminismError):
+        await replay(HISTORIES / "1-checkpoint.json.gz")
