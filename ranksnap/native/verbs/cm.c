@@ -123,8 +123,14 @@ static void to_real(struct cm_id *id, uint32_t kind, union command *command)
 	case RDMA_USER_CM_CMD_RESOLVE_ADDR:
 		cm_convert_address(&command->resolve_addr.src_addr, false);
 		return cm_convert_address(&command->resolve_addr.dst_addr, false);
+	case RDMA_USER_CM_CMD_CONNECT:
+		id->qp_number = command->connect.conn_param.qp_num;
+		command->connect.conn_param.qp_num = cm_real_qp(id, id->qp_number);
+		return;
 	case RDMA_USER_CM_CMD_ACCEPT:
 		if (command->accept.conn_param.valid) {
+			id->qp_number = command->accept.conn_param.qp_num;
+			command->accept.conn_param.qp_num = cm_real_qp(id, id->qp_number);
 			id->uid = command->accept.uid;
 			command->accept.uid = (uintptr_t)id;
 		}
@@ -137,6 +143,7 @@ static void note(struct cm_id *id, uint32_t kind, const union command *command, 
 	const struct rdma_ucm_set_option *option = &command->set_option;
 	void *response = (void *)(uintptr_t)command->response;
 	struct rdma_ucm_query_route_resp route = { .ibdev_index = UINT32_MAX };
+	struct ib_uverbs_qp_attr *attr = response;
 
 	switch (kind) {
 	case RDMA_USER_CM_CMD_LISTEN:
@@ -153,11 +160,8 @@ static void note(struct cm_id *id, uint32_t kind, const union command *command, 
 		return;
 	case RDMA_USER_CM_CMD_CONNECT:
 		id->state = CM_CONNECTING;
-		id->qp_number = command->connect.conn_param.qp_num;
 		return;
 	case RDMA_USER_CM_CMD_ACCEPT:
-		if (id->passive)
-			id->qp_number = command->accept.conn_param.qp_num;
 		if (id->state == CM_CONNECTING && (!id->passive || id->qp_type == IBV_QPT_UD))
 			id->state = id->passive ? CM_CLOSED : CM_CONNECTED;
 		return;
@@ -184,7 +188,8 @@ static void note(struct cm_id *id, uint32_t kind, const union command *command, 
 	case RDMA_USER_CM_CMD_QUERY:
 		return cm_present_query(command->query.option, response, out_size);
 	case RDMA_USER_CM_CMD_INIT_QP_ATTR:
-		return cm_present_path(id->device, &((struct ib_uverbs_qp_attr *)response)->ah_attr);
+		attr->dest_qp_num = cm_virtual_peer_qp(id, attr->dest_qp_num);
+		return cm_present_path(id->device, &attr->ah_attr);
 	}
 }
 

@@ -88,6 +88,8 @@ void cm_kernel_disown(void);
 void cm_convert_address(void *address, bool from_real);
 struct device *cm_present_route(struct rdma_ucm_query_route_resp *route);
 void cm_present_query(uint32_t option, void *response, size_t size);
+uint32_t cm_real_qp(const struct cm_id *id, uint32_t own_number);
+uint32_t cm_virtual_peer_qp(const struct cm_id *id, uint32_t real_number);
 void cm_present_path(const struct device *device, struct ib_uverbs_ah_attr *path);
 
 /* cm_id.c */

@@ -95,3 +95,18 @@ void cm_present_path(const struct device *device, struct ib_uverbs_ah_attr *path
 	path->grh.sgid_index = attr.grh.sgid_index;
 	path->dlid = attr.dlid;
 }
+
+/* Real numbers go on the wire: the kernel refuses as stale one that it has lately seen from that card. */
+uint32_t cm_real_qp(const struct cm_id *id, uint32_t own_number)
+{
+	const struct alias *alias = id->device ? device_alias(id->device) : NULL;
+
+	return alias ? map_translate(&ids_adapter(alias->adapter)->qps, own_number) : own_number;
+}
+
+uint32_t cm_virtual_peer_qp(const struct cm_id *id, uint32_t real_number)
+{
+	const struct address *peer = ids_by_gid(&id->peer_gid, false);
+
+	return peer ? map_translate(&peer->adapter->real_qps, real_number) : real_number;
+}

@@ -72,7 +72,7 @@ void cm_post(struct cm_id *id, struct rdma_ucm_event_resp *event)
 	mailbox_post(&owner->channel->events, owner, event, sizeof(*event));
 }
 
-static struct cm_id *take_request(struct cm_id *listener, const struct rdma_ucm_event_resp *event)
+static struct cm_id *take_request(struct cm_id *listener, struct rdma_ucm_event_resp *event)
 {
 	struct cm_id *id = must_have(cm_id_new(listener->channel));
 
@@ -82,8 +82,8 @@ static struct cm_id *take_request(struct cm_id *listener, const struct rdma_ucm_
 	id->qp_type = listener->qp_type;
 	id->state = CM_CONNECTING;
 	id->passive = true;
-	id->peer_qp_number = event->param.conn.qp_num;
 	cm_id_describe(id);
+	id->peer_qp_number = event->param.conn.qp_num = cm_virtual_peer_qp(id, event->param.conn.qp_num);
 	return id;
 }
 
@@ -101,13 +101,15 @@ static void advance(struct cm_id *id, struct rdma_ucm_event_resp *event)
 		id->resolving = false;
 		break;
 	case CM_CONNECT_RESPONSE:
-		id->peer_qp_number = event->param.conn.qp_num;
+		id->peer_qp_number = event->param.conn.qp_num = cm_virtual_peer_qp(id, event->param.conn.qp_num);
 		break;
 	case CM_ESTABLISHED:
 		/* For datagrams this is only the answer to a look-up, and no connection stays. */
 		id->state = id->qp_type == IBV_QPT_UD ? CM_CLOSED : CM_CONNECTED;
-		if (id->qp_type == IBV_QPT_UD)
+		if (id->qp_type == IBV_QPT_UD) {
 			cm_present_path(id->device, &event->param.ud.ah_attr);
+			event->param.ud.qp_num = cm_virtual_peer_qp(id, event->param.ud.qp_num);
+		}
 		break;
 	case CM_CONNECT_ERROR:
 	case CM_UNREACHABLE:

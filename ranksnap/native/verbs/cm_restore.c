@@ -186,13 +186,10 @@ static int start_mending(struct cm_id *id)
 	}
 }
 
-/* The kernel takes two connections with one QP number for a stale one, so they get the real number. */
 static struct rdma_ucm_conn_param terms(const struct cm_id *id)
 {
-	const struct alias *alias = id->device ? device_alias(id->device) : NULL;
-	const struct adapter *adapter = alias ? ids_adapter(alias->adapter) : &unlisted_adapter;
 	struct rdma_ucm_conn_param param = {
-		.qp_num = map_translate(&adapter->qps, id->qp_number),
+		.qp_num = cm_real_qp(id, id->qp_number),
 		.private_data_len = sizeof(id->qp_number),
 		.valid = 1,
 	};

@@ -2,6 +2,7 @@
  * Preloaded into a stock program that runs a fixed number of rounds, so that it is still in the middle
  * of them however long a test takes. From its first connection until $FINISH exists, it is put to
  * sleep wherever it happens to be after each tick of processor time, as a busy scheduler might.
+ * It also sleeps before it reads a completion event, so checkpoints find events that are yet unread.
  */
 #include <dlfcn.h>
 #include <signal.h>
@@ -9,17 +10,23 @@
 
 #include "link.h"
 
-static const char *finish;
+static bool slept(long milliseconds)
+{
+	static volatile bool finished;
+
+	finished = finished || !access(getenv("FINISH"), F_OK);
+	if (!finished)
+		nanosleep(&(struct timespec){ .tv_nsec = milliseconds * 1000000 }, NULL);
+	return !finished;
+}
 
 static void doze(int signal)
 {
 	const int error = errno;
 
 	(void)signal;
-	if (access(finish, F_OK)) {
-		nanosleep(&(struct timespec){ .tv_nsec = 500000000 }, NULL);
+	if (slept(500))
 		setitimer(ITIMER_PROF, &(struct itimerval){ .it_value.tv_usec = 1000 }, NULL);
-	}
 	errno = error;
 }
 
@@ -29,9 +36,16 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
 	const int result = next(qp, attr, mask);
 
 	if (mask & IBV_QP_STATE && attr->qp_state == IBV_QPS_RTS) {
-		finish = getenv("FINISH");
 		signal(SIGPROF, doze);
 		setitimer(ITIMER_PROF, &(struct itimerval){ .it_value.tv_usec = 200000 }, NULL);
 	}
 	return result;
+}
+
+int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void **context)
+{
+	__typeof__(ibv_get_cq_event) *next = dlsym(RTLD_NEXT, "ibv_get_cq_event");
+
+	slept(300);
+	return next(channel, cq, context);
 }

@@ -1,0 +1,148 @@
+"""Runs RDMA programs on the guests. Booting and checkpointing are slow there, so several share one job."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tests.cluster import wait_until
+
+_SOURCES = Path(__file__).parent / "programs"
+_BUILDS = {
+    "sequence": ["sequence.c", "-libverbs"],
+    "like_nccl": ["like_nccl.c"],
+    "cm_echo": ["cm_echo.c", "-libverbs", "-lrdmacm"],
+    "misfit": ["misfit.c", "-libverbs"],
+    "pace.so": ["pace.c", "-shared", "-fPIC"],
+    "libcuda.so.1": ["fake_cuda.c", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"],
+}
+SWAPPED = ("--map", "n1=n2,n2=n1")
+
+
+def build_programs(folder):
+    folder.mkdir(exist_ok=True)
+    for name, arguments in _BUILDS.items():
+        compiler = ["cc", "-O1", "-g", "-D_GNU_SOURCE", "-Wall", "-Wextra", "-Werror", "-o", folder / name]
+        subprocess.run([*compiler, *arguments], cwd=_SOURCES, check=True)
+    for script in ("steps.sh", "open_ucx.py"):
+        shutil.copy(_SOURCES / script, folder)
+    return folder
+
+
+def own(program, port):
+    return f"{program} {port}", f"{program} {port} n1"
+
+
+def ucx_perftest(port, test, size):
+    """It never ends. The client prints its count as the project's own programs do."""
+    command = f"ucx_perftest -p {port} </dev/ptmx"
+    count = rf"sed -uE 's/^(\[thread 0\])? +([0-9]+) .*/{test} client at \2/'"
+    client = (
+        f"set -o pipefail; call {port} {command} n1 -t {test} -s {size} -w 4 -O 8 -n 2000000000 | {count}"
+    )
+    return f"serve {port} {command}", client
+
+
+def _without_counts(log):
+    return re.sub(r".* at \d+\n", "", log)[-6000:]
+
+
+class Job:
+    """`commands` maps a name to its shell command on n1, and on n2 if it has a second.
+
+    A command may use the functions of `programs/steps.sh`. It ends once the file $FINISH exists.
+    """
+
+    def __init__(self, lab, programs, commands, environment=""):
+        self.lab = lab
+        self.name = f"rdma-{uuid.uuid4().hex[:8]}"
+        self._commands = commands
+        self._finish = lab.share / f"{self.name}.finish"
+        self._preamble = f"export PATH={programs}:$PATH FINISH={self._finish} {environment}; . steps.sh"
+        self._ended = False
+
+    def _script(self, side):
+        lines = (
+            f"watch {name} {shlex.quote(ends[side])} &"
+            for name, ends in self._commands.items()
+            if ends[side:]
+        )
+        return ["bash", "-c", "\n".join([self._preamble, *lines, "wait $(jobs -p)"])]
+
+    def start(self):
+        sides = max(map(len, self._commands.values()))
+        self.lab.start(self.name, {f"n{side + 1}": self._script(side) for side in range(sides)})
+
+    def on_both(self, script):
+        with ThreadPoolExecutor(2) as pool:
+            return list(pool.map(lambda node: self.lab.exec(node, "sh", "-c", script).stdout, ("n1", "n2")))
+
+    def log(self):
+        log = self.lab.logs(self.name)
+        assert not re.search(r"FAILED|exited with [1-9]", log), _without_counts(log)
+        return log
+
+    def wait_for(self, text, count=1):
+        wait_until(lambda: self.log().count(text) >= count, f"{count} of {text!r} in the log", timeout=240)
+
+    def connected(self):
+        """For each node, the program of each queue pair that is ready to receive."""
+        owners = self.on_both(
+            r"rdma resource show qp | sed -nE 's|.* state RT[RS] .* pid ([0-9]+) .*|/proc/\1/cmdline|p'"
+            " | xargs -r head -qzn1; true"
+        )
+        return [[Path(program).name for program in found.split("\0") if program] for found in owners]
+
+    def wait_until_connected(self, programs):
+        """Each of them has a connected queue pair on both nodes, so none has ended."""
+
+        def all_there():
+            if all(found.count(p) >= programs.count(p) for found in self.connected() for p in programs):
+                return True
+            assert "exited with" not in (log := self.log()), _without_counts(log)
+            return False
+
+        wait_until(all_there, f"queue pairs of {programs}", timeout=240)
+
+    def counts(self):
+        return {
+            name: int(count) for name, count in re.findall(r"(\w+ (?:server|client)) at (\d+)", self.log())
+        }
+
+    def wait_for_progress(self, ends):
+        """All `ends` of the programs that print their count get further than they are now."""
+        before = self.counts()
+
+        def further():
+            now = self.counts()
+            return len(now) == ends and all(count > before.get(name, 0) for name, count in now.items())
+
+        wait_until(further, f"progress from {before}", timeout=240)
+
+    def packets_received(self):
+        return list(map(int, self.on_both("cat /sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_pkts")))
+
+    def checkpoint(self, *options, check=True):
+        return self.lab.ranksnap("checkpoint", self.name, *options, "--json", check=check).json
+
+    def stop(self):
+        result = self.checkpoint("--stop")
+        assert self.connected() == [[], []]
+        return result
+
+    def restore(self, *options):
+        return self.lab.ranksnap("restore", self.name, *options, "--json").json
+
+    def finish(self):
+        """Lets the programs end, and returns the log once all have exited with 0."""
+        self._finish.touch()
+        self.wait_for("exited with 0", sum(map(len, self._commands.values())))
+        self._ended = True
+        return self.log()
+
+    def kill(self):
+        if not self._ended:
+            self.lab.ranksnap("kill", self.name, check=False)
