@@ -144,6 +144,10 @@ class CheckpointSteps:
             return Done(skipped=True, note=_NO_CUDA)
         return Done(gpus=self._gpus(), note=self._describe("saved", ranks), warnings=tuple(staging.notes))
 
+    def unpin(self) -> None:
+        """Once the ranks are gone, nothing depends on their staging files."""
+        self._pin.close()
+
     def _freeze(self, attempt: Attempt) -> None:
         """A barrier ahead of the TCP lock, so that the lock misses no connection and drops no data.
 

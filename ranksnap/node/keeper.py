@@ -83,6 +83,7 @@ class Keeper:
         paused = self._checkpoint.held() if exit_code and self._lease.holding else ()
         with self._lease.last_turn(_PATIENCE_SECONDS):
             job.remove()
+            self._checkpoint.unpin()
         self._lease.end_pause()
         job.flush(_PATIENCE_SECONDS)
         self._departure = departure_event(

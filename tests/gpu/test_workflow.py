@@ -57,6 +57,7 @@ def stop_and_restore(machine, job):
     saved = job.ranksnap("checkpoint", "--stop").json
     assert saved["warnings"] == []
     assert wait_until(lambda: not machine.gpu_users(), "the GPU's memory to be freed")
+    assert not list(machine.cluster.home.glob("node/images/*/gpu")), "the staging files were kept"
     job.ranksnap("restore")
     assert states(machine) == ["running"] * len(job.ranks)
 
