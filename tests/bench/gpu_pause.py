@@ -1,6 +1,7 @@
 """The pause and the restore of a GPU job, against NVIDIA's cuda-checkpoint and CRIU driven by a script.
 
 Needs root, a GPU and PyTorch. Both sides are timed by the job itself, and keep their images in memory.
+ranksnap's restore includes fetching the checkpoint from its store, and checking every byte.
 """
 
 import argparse
@@ -84,22 +85,16 @@ def ranksnap(cluster: Cluster, folder: Path, gib: float) -> dict[str, float]:
         print(f"{arguments[0]}: {steps}", *result["warnings"], file=sys.stderr)
         return result
 
-    def restore():
-        started = time.time()
-        operate("restore", job.name)
-        return job.longest_gap()[1] - started
-
     cluster.ranksnap("run", "--job", job.name, "--detach", "--", *job.command)
     job.settle()
     saved = operate("checkpoint", job.name)
     figures = {"pause": job.pause(), "reported pause": saved["pause_seconds"]}
     cluster.ranksnap("kill", job.name)
-    figures["cold restore"] = restore()
-    stopped = operate("checkpoint", job.name, "--stop")
-    figures["restore"] = restore()
+    started = time.time()
+    operate("restore", job.name)
+    figures["restore"] = job.longest_gap()[1] - started
     job.finish()
-    for checkpoint in (saved, stopped):
-        cluster.ranksnap("rm", checkpoint["id"])
+    cluster.ranksnap("rm", saved["id"])
     return figures
 
 
@@ -112,7 +107,7 @@ def main():
     ensure_tools(lambda line: print(line, file=sys.stderr))
     folder = Path(tempfile.mkdtemp())
     syscalls.mount("tmpfs", str(folder), 0, "size=90%,mode=755")
-    cluster = Cluster(folder / "home", keep_warm=1)
+    cluster = Cluster(folder / "home")
     try:
         cluster.ranksnap("up")
         for gib in options.gib:

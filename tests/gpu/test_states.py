@@ -136,6 +136,17 @@ def test_a_rank_that_cannot_be_staged_takes_the_stock_path_and_says_so(fake, ran
 
 
 @pytest.mark.root
+def test_a_process_with_no_gpu_memory_is_worth_a_note_only_if_all_look_so(fake, ranks, staging):
+    first, second = processes = ranks.start("gpu_rank.py", 2)
+    use = Gpus(fake.tools).survey(processes)
+
+    staging.prepare(processes, use.model_copy(update={"rank_bytes": {**use.rank_bytes, first.job_pid: 0}}))
+    assert (staging.notes, [file.name for file in staging.folder.iterdir()]) == ([], [str(second.job_pid)])
+    staging.prepare(processes, use.model_copy(update={"rank_bytes": {}}))
+    assert ["does not list it" in note for note in staging.notes] == [True, True]
+
+
+@pytest.mark.root
 def test_a_staging_file_is_kept_while_it_is_needed_and_is_never_written_twice(fake, ranks, staging):
     processes, gpus = ranks.start("gpu_rank.py", 1), Gpus(fake.tools)
     staging.prepare(processes, gpus.survey(processes))

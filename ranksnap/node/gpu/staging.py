@@ -39,7 +39,9 @@ class Staging:
         """Makes the files while the job still runs, which takes about as long as filling them would."""
         self.discard(processes)
         self.notes.clear()
+        # A launcher may initialise CUDA and hold no memory. If nobody seems to, NVML cannot see the job.
         ranks = [p for p in processes if p.job_pid in use.ranks]
+        ranks = [p for p in ranks if use.rank_bytes.get(p.job_pid)] or ranks
         members = self._channel.members(ranks)
         staged = {
             p: _round_up(size + _UNLISTED_BYTES) for p in members if (size := use.rank_bytes.get(p.job_pid))
