@@ -44,6 +44,8 @@ def mpirun(
         "PRTE_MCA_plm_ssh_no_tree_spawn": "1",
         "PRTE_MCA_prte_keep_fqdn_hostnames": "1",
     }
+    # The daemons and ranks map files in their session folder, and the job's /dev/shm moves with it.
+    os.environ.setdefault("PRTE_MCA_prte_tmpdir_base", "/dev/shm")
     finish(job, launch(job, len(others) + 1, ["mpirun", *arguments], includes, detach=detach), as_json)
 
 

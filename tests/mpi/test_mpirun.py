@@ -8,6 +8,7 @@ import pytest
 
 from tests.cluster import wait_until
 from tests.exchange import JOBS, LabJob
+from tests.rdma.jobs import SMALL_UCX_POOLS
 
 OVER_UCX = "--mca pml ucx --mca osc ucx --mca pml_ucx_tls any --mca pml_ucx_devices any"
 PACKETS = "/sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_pkts"
@@ -16,8 +17,11 @@ PACKETS = "/sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_pkts"
 class Mpi(LabJob):
     def start(self):
         options = f"--allow-run-as-root --host n1:2,n2:2 -np 4 --bind-to none {OVER_UCX}".split()
+        options += [word for setting in SMALL_UCX_POOLS for word in ("-x", setting)]
         program = ["python3", self.cluster.put(JOBS / "mpi_mix.py"), self.folder]
-        self.cluster.exec("n1", "ranksnap", "mpirun", "--job", self.name, "--detach", "--", *options, *program)
+        self.cluster.exec(
+            "n1", "ranksnap", "mpirun", "--job", self.name, "--detach", "--", *options, *program
+        )
         return self
 
     def steps(self):
@@ -25,7 +29,9 @@ class Mpi(LabJob):
 
     def advance(self):
         before = self.steps()
-        wait_until(lambda: self.steps() > before + 3 or not self.api.job(self.name).live, "steps", timeout=300)
+        wait_until(
+            lambda: self.steps() > before + 3 or not self.api.job(self.name).live, "steps", timeout=300
+        )
         assert self.steps() > before, self.output()
 
     def finish(self):

@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,6 +21,8 @@ _BUILDS = {
     "libcuda.so.1": ["fake_cuda.c", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"],
 }
 SWAPPED = ("--map", "n1=n2,n2=n1")
+SMALL_UCX_POOLS = ("UCX_IB_RX_QUEUE_LEN=256", "UCX_IB_TX_BUFS_GROW=128", "UCX_MM_RX_BUFS_GROW=128")
+"""By default UCX pins 100 MB for each worker, which takes a guest minutes to store and to fetch."""
 
 
 def build_programs(folder):
@@ -44,6 +47,11 @@ def ucx_perftest(port, test, size):
         f"set -o pipefail; call {port} {command} n1 -t {test} -s {size} -w 4 -O 8 -n 2000000000 | {count}"
     )
     return f"serve {port} {command}", client
+
+
+def _wait(condition, what):
+    """Looks seldom, since each look takes processor time from the guests."""
+    wait_until(lambda: condition() or time.sleep(1.5), what, timeout=240)
 
 
 def _without_counts(log):
@@ -86,7 +94,7 @@ class Job:
         return log
 
     def wait_for(self, text, count=1):
-        wait_until(lambda: self.log().count(text) >= count, f"{count} of {text!r} in the log", timeout=240)
+        _wait(lambda: self.log().count(text) >= count, f"{count} of {text!r} in the log")
 
     def connected(self):
         """For each node, the program of each queue pair that is ready to receive."""
@@ -105,7 +113,7 @@ class Job:
             assert "exited with" not in (log := self.log()), _without_counts(log)
             return False
 
-        wait_until(all_there, f"queue pairs of {programs}", timeout=240)
+        _wait(all_there, f"queue pairs of {programs}")
 
     def counts(self):
         return {
@@ -120,7 +128,7 @@ class Job:
             now = self.counts()
             return len(now) == ends and all(count > before.get(name, 0) for name, count in now.items())
 
-        wait_until(further, f"progress from {before}", timeout=240)
+        _wait(further, f"progress from {before}")
 
     def packets_received(self):
         return list(map(int, self.on_both("cat /sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_pkts")))

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from tests.rdma.jobs import SWAPPED, ucx_perftest
+from tests.rdma.jobs import SMALL_UCX_POOLS, SWAPPED, ucx_perftest
 
 pytestmark = pytest.mark.root
 
@@ -18,7 +18,8 @@ pytestmark = pytest.mark.root
     ],
 )
 def test_ucx_perftest_goes_on_over_rdma_after_a_move(start, tests, seconds_away):
-    job = start({test: ucx_perftest(7300 + n, test, size) for n, (test, size) in enumerate(tests.items())})
+    commands = {test: ucx_perftest(7300 + n, test, size) for n, (test, size) in enumerate(tests.items())}
+    job = start(commands, environment="" if seconds_away else " ".join(SMALL_UCX_POOLS))
     job.wait_for_progress(len(tests))
     job.stop()
     time.sleep(seconds_away)  # longer than UCX would wait for a peer
@@ -35,7 +36,10 @@ def test_a_job_on_one_node_that_only_opens_ucx_is_restored(start, programs):
     """It also holds GPU device files, as a forked data loader does; any that CRIU cannot dump will do."""
     files = "/dev/nvidiactl /dev/gdrdrv"
     alias = f"for file in {files}; do cp -a /dev/infiniband/uverbs0 $file; done"
-    job = start({"idle": (f"{alias}; python3 {programs}/open_ucx.py 7</dev/nvidiactl 8</dev/gdrdrv",)})
+    job = start(
+        {"idle": (f"{alias}; python3 {programs}/open_ucx.py 7</dev/nvidiactl 8</dev/gdrdrv",)},
+        environment=" ".join(SMALL_UCX_POOLS),
+    )
     job.wait_for("UCX is open; UCX_TLS is None")
     assert job.connected()[0]
     job.stop()

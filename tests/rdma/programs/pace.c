@@ -20,13 +20,18 @@ static bool slept(long milliseconds)
 	return !finished;
 }
 
+/* It repeats, because CRIU drops a single shot that is just about to fire. */
+static void set_timer(long microseconds)
+{
+	setitimer(ITIMER_PROF, &(struct itimerval){ { .tv_usec = 50000 }, { .tv_usec = microseconds } }, NULL);
+}
+
 static void doze(int signal)
 {
 	const int error = errno;
 
 	(void)signal;
-	if (slept(500))
-		setitimer(ITIMER_PROF, &(struct itimerval){ .it_value.tv_usec = 1000 }, NULL);
+	set_timer(slept(500) ? 1000 : 0);
 	errno = error;
 }
 
@@ -37,7 +42,7 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
 
 	if (mask & IBV_QP_STATE && attr->qp_state == IBV_QPS_RTS) {
 		signal(SIGPROF, doze);
-		setitimer(ITIMER_PROF, &(struct itimerval){ .it_value.tv_usec = 200000 }, NULL);
+		set_timer(200000);
 	}
 	return result;
 }
