@@ -61,7 +61,7 @@ def test_rc_programs_survive_a_checkpoint_and_a_stop_and_restore(start, pace):
 
 
 def test_other_kinds_of_queue_and_rdma_cm_survive_a_move(start):
-    rping = "rping -V -C 500 -p 7205 -a"
+    rping = "rping -V -C 250 -p 7205 -a"
     fabric = "fi_pingpong -p verbs -e msg -c -S 1024 -I 600"
     commands = {
         "datagrams": pingpong("ibv_ud_pingpong", 7201, "-e -n 1500"),

@@ -202,7 +202,7 @@ EXPORT struct ibv_context *ibv_open_device(struct ibv_device *pub)
 	}
 	install_operations(&context->pub);
 	context->pub.context.device = pub;
-	context->pub.context.cmd_fd = -1;
+	context->pub.context.cmd_fd = context->async.fd; /* valid, and takes no command */
 	context->pub.context.async_fd = context->async.fd;
 	context->pub.context.num_comp_vectors = context->real->num_comp_vectors;
 	pthread_mutex_init(&context->pub.context.mutex, NULL);
