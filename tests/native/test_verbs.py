@@ -7,9 +7,12 @@ import sys
 
 import pytest
 
-from ranksnap.model.errors import StepError
+from ranksnap.model.errors import NotQuiet, StepError
 from ranksnap.model.rdma import DrainReport
-from ranksnap.node.rdma import devices
+from ranksnap.node.control import Channel
+from ranksnap.node.rdma import Verbs, devices
+from ranksnap.node.rdma.packing import pack, unpack
+from tests.cluster import wait_until
 from tests.native.verbs_rig import HERE, Driver, build_provider, compile_c, with_library_sources, write_sysfs
 
 # Exports that need no wrapper: they take no object, read only its public part, or take one that
@@ -33,10 +36,15 @@ def library(tools):
 
 
 @pytest.fixture
-def driver(tmp_path, library):
+def program(tmp_path, library):
     build_provider(tmp_path)
     compile_c("-o", tmp_path / "driver", HERE / "verbs_driver.c", library)
-    with Driver(tmp_path, [tmp_path / "driver"]) as driver:
+    return tmp_path / "driver"
+
+
+@pytest.fixture
+def driver(tmp_path, program):
+    with Driver(tmp_path, [program]) as driver:
         yield driver
 
 
@@ -116,6 +124,31 @@ def test_every_step_may_be_repeated(driver):
         step(driver.processes)
         step(driver.processes)
     driver.wait_for_progress()
+
+
+def test_a_rank_that_starts_after_the_seal_waits_and_is_restored(tmp_path, program):
+    (tmp_path / "ctl").mkdir()
+    Verbs(tmp_path / "ctl").drain([], 30)
+    driver = Driver(tmp_path, [program])
+    try:
+        wait_until(lambda: Channel(tmp_path / "ctl", "verbs").ask(driver.processes, "survey", timeout=30))
+        driver.verbs.deregister_gpu_memory(driver.processes)
+        driver.verbs.connect(driver.processes, [driver.verbs.rebuild(driver.processes)])
+    finally:
+        driver.verbs.release(driver.processes)
+    with driver:
+        driver.tell("stream")
+        driver.wait_for_progress()
+
+
+def test_the_seal_waits_for_a_message_that_a_peer_has_counted(driver):
+    driver.tell("measure")
+    ((address, packed),) = driver.verbs.drain(driver.processes, 30).sent
+    ((qp, peer, count),) = unpack(packed, 3)
+    assert count == 1000
+    one_more = DrainReport(ranks=1, sent=((address, pack([(qp, peer, count + 1)])),))
+    with pytest.raises(NotQuiet, match=f"queue pair {qp:#x} on null0 has yet to see 1 messages"):
+        driver.verbs.seal(driver.processes, [one_more], 0.05)
 
 
 def test_a_restored_rank_is_not_released_onto_placeholders(driver):

@@ -60,7 +60,7 @@ class Driver:
 
     def __init__(self, folder, command, **environment):
         control = folder / "ctl"
-        control.mkdir()
+        control.mkdir(exist_ok=True)
         environment = {**os.environ, "RANKSNAP_CONTROL": control, "LD_LIBRARY_PATH": folder, **environment}
         self.child = subprocess.Popen(
             command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1

@@ -163,7 +163,8 @@ static void copy_header(const struct receive_slot *slot, struct ibv_grh *grh, bo
 	size_t done = 0;
 
 	for (int i = 0; i < slot->slot.num_sge && done < sizeof(*grh); i++) {
-		const size_t left = sizeof(*grh) - done, length = slot->sges[i].length < left ? slot->sges[i].length : left;
+		const size_t left = sizeof(*grh) - done;
+		const size_t length = slot->sges[i].length < left ? slot->sges[i].length : left;
 		char *buffer = (char *)(uintptr_t)slot->sges[i].addr, *part = (char *)grh + done;
 
 		memcpy(back ? buffer : part, back ? part : buffer, length);

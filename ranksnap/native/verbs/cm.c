@@ -68,7 +68,8 @@ static int create_id(struct cm_channel *channel, const struct rdma_ucm_create_id
 		return ENOMEM;
 	id->uid = command->uid;
 	id->port_space = command->ps;
-	id->qp_type = command->ps == RDMA_PS_TCP ? IBV_QPT_RC : command->ps == RDMA_PS_IB ? command->qp_type : IBV_QPT_UD;
+	id->qp_type = command->ps == RDMA_PS_TCP ? IBV_QPT_RC :
+		      command->ps == RDMA_PS_IB  ? command->qp_type : IBV_QPT_UD;
 	*(uint32_t *)(uintptr_t)command->response = id->handle;
 	error = cm_create_real(id);
 	if (error)
@@ -324,8 +325,10 @@ void cm_install(void)
 		const char *name;
 		void *function;
 	} calls[] = {
-		{ "write", cm_write }, { "close", cm_close },	{ "fstat", cm_fstat },	      { "fstat64", cm_fstat },
-		{ "open", cm_open },   { "open64", cm_open },	{ "__fxstat", cm_old_fstat }, { "__fxstat64", cm_old_fstat },
+		{ "write", cm_write },        { "close", cm_close },
+		{ "fstat", cm_fstat },        { "fstat64", cm_fstat },
+		{ "__fxstat", cm_old_fstat }, { "__fxstat64", cm_old_fstat },
+		{ "open", cm_open },          { "open64", cm_open },
 	};
 
 	for (size_t i = 0; i < sizeof(calls) / sizeof(*calls); i++)

@@ -71,7 +71,9 @@ void cm_present_query(uint32_t option, void *response, size_t size)
 		cm_convert_address(&addresses->dst_addr, true);
 		present_device(&addresses->node_guid, size >= sizeof(*addresses) ? &addresses->ibdev_index : NULL);
 	} else if (option == RDMA_USER_CM_QUERY_PATH) {
-		for (size_t i = 0; i < paths->num_paths && (char *)&paths->path_data[i + 1] <= (char *)response + size; i++) {
+		const size_t room = (size - sizeof(*paths)) / sizeof(*paths->path_data);
+
+		for (size_t i = 0; i < paths->num_paths && i < room; i++) {
 			convert_bytes((char *)paths->path_data[i].path_rec + PATH_DGID, true);
 			convert_bytes((char *)paths->path_data[i].path_rec + PATH_SGID, true);
 		}

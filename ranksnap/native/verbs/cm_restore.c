@@ -49,6 +49,11 @@ static bool is_dead(const struct cm_channel *channel)
 	return fstat(channel->events.source, &file) || !S_ISCHR(file.st_mode);
 }
 
+bool cm_is_used(void)
+{
+	return !list_empty(&cm_channels);
+}
+
 bool cm_is_dead(void)
 {
 	FOR_EACH(struct cm_channel, channel, &cm_channels)
@@ -94,7 +99,8 @@ static int remake(struct cm_id *id)
 static bool went_well(int error, const struct cm_id *id, struct control_text *why)
 {
 	if (error)
-		control_printf(why, "cannot restore its rdma_cm id on port %u: %s", port_of(&id->source), strerror(error));
+		control_printf(why, "cannot restore its rdma_cm id on port %u: %s", port_of(&id->source),
+			       strerror(error));
 	return !error;
 }
 
@@ -227,7 +233,8 @@ void cm_mend(struct cm_id *id, const struct rdma_ucm_event_resp *event)
 	case CM_ROUTE_RESOLVED:
 		done = id->state == CM_HAS_ROUTE;
 		if (!done)
-			error = CM_CALL(id->channel, CONNECT, rdma_ucm_connect, 0, .conn_param = terms(id), .id = id->real);
+			error = CM_CALL(id->channel, CONNECT, rdma_ucm_connect, 0, .conn_param = terms(id),
+					.id = id->real);
 		break;
 	case CM_CONNECT_REQUEST:
 		error = answer_call(id, event);

@@ -202,6 +202,11 @@ static inline struct context *to_context(struct ibv_context *pub)
 	return CONTAINER(pub, struct context, pub.context);
 }
 
+static inline const char *name_of(const struct context *context)
+{
+	return context->device->pub.name;
+}
+
 #define REAL_PD(pub) (((struct pd *)(pub))->real)
 
 static inline void *fail(int error)
@@ -298,6 +303,10 @@ const struct address *convert_ipv4(uint32_t *ip, bool from_real);
 int ah_realize(struct ah *ah);
 void datagram_to_virtual(struct ibv_wc *wc, const struct receive_slot *slot);
 
+/* survey.c */
+enum control_status survey(char *body, struct control_text *answer);
+void report_gpu_memory(struct control_text *answer);
+
 /* requests.c, rebuild.c, placeholders.c */
 control_handler handle_request;
 void requests_reset(void);
@@ -313,6 +322,7 @@ void cm_install(void);
 void cm_disown(void);
 void cm_survey(struct control_text *answer);
 bool cm_is_quiet(struct control_text *why);
+bool cm_is_used(void);
 bool cm_is_dead(void);
 bool cm_rebuild(struct control_text *why);
 void cm_report(struct control_text *answer);

@@ -147,7 +147,9 @@ static int replay(struct qp *qp, enum ibv_qp_state state)
 	struct ibv_qp_attr attr = qp->attr;
 
 	attr.qp_state = state;
-	return qp->real->state >= state ? 0 : modify_real(qp, &attr, IBV_QP_STATE | (qp->attr_mask & attributes_of[state]));
+	if (qp->real->state >= state)
+		return 0;
+	return modify_real(qp, &attr, IBV_QP_STATE | (qp->attr_mask & attributes_of[state]));
 }
 
 /* Both ends start again from the packet sequence numbers that they first agreed on. */

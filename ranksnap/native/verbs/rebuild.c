@@ -59,7 +59,7 @@ static void forget(struct context *context)
 static bool went_well(int error, const char *action, const struct context *context, struct control_text *why)
 {
 	if (error)
-		control_printf(why, "cannot %s on %s: %s", action, context->device->pub.name, strerror(error));
+		control_printf(why, "cannot %s on %s: %s", action, name_of(context), strerror(error));
 	return !error;
 }
 
@@ -98,7 +98,7 @@ bool register_missing_memory(struct control_text *why)
 
 static bool rebuild_context(struct context *context, struct control_text *why)
 {
-	if (!went_well(context_realize(context), "find a device here to stand in for the one that it used", context, why))
+	if (!went_well(context_realize(context), "open a stand-in for the device that it used", context, why))
 		return false;
 	FOR_ALL(struct pd, pd, pds, pd_realize(pd), "allocate a protection domain");
 	FOR_ALL(struct channel, channel, channels, channel_realize(channel), "create a completion channel");

@@ -1,0 +1,83 @@
+/* Tells preflight what the process uses, and what of that cannot be carried. */
+#include "objects.h"
+
+void report_gpu_memory(struct control_text *answer)
+{
+	unsigned count = 0;
+
+	FOR_EACH(struct context, context, &contexts)
+		FOR_EACH(struct mr, mr, &context->mrs)
+			count += mr->on_gpu;
+	if (count)
+		control_printf(answer, "gpu %u\n", count);
+}
+
+/* A posted receive holds its real key, and verbs has no way to take one back. */
+static bool receives_into(struct receives *queue, const struct map *keys)
+{
+	bool found = false;
+
+	if (!keys->count)
+		return false;
+	spin_lock(&queue->lock);
+	for (uint32_t i = 0; i < queue->capacity; i++) {
+		const struct receive_slot *slot = receive_slot(queue, i);
+
+		for (int j = 0; slot->slot.state != SLOT_FREE && j < slot->slot.num_sge; j++)
+			found |= map_find(keys, slot->sges[j].lkey) != NULL;
+	}
+	spin_unlock(&queue->lock);
+	return found;
+}
+
+static void survey_qp(struct context *context, struct qp *qp, const struct map *gpu_keys, const struct map *offset_keys,
+		      struct control_text *answer)
+{
+	struct receives *receives = qp->pub.srq ? &((struct srq *)qp->pub.srq)->receives : &qp->receives;
+	const struct ibv_ah_attr *path = &qp->attr.ah_attr;
+	const char *problem = NULL;
+
+	if (qp_has_peer(qp)) {
+		const int index =
+			path->is_global ? real_gid_index(context, qp->attr.port_num, path->grh.sgid_index) : 0;
+
+		control_printf(answer, "uses %s %u %u\n", name_of(context), qp->attr.port_num, index & 255);
+	}
+	if (!list_empty(&qp->groups))
+		problem = "is in a multicast group. Turn multicast off, or leave the group in an on_checkpoint hook";
+	else if (qp->attr_mask & (IBV_QP_ALT_PATH | IBV_QP_RATE_LIMIT))
+		problem = "has an alternate path or a rate limit. Run the job without it";
+	else if (qp->attr.qp_state == IBV_QPS_SQD)
+		problem = "is in state SQD. Try again when it has left that state";
+	else if (receives_into(receives, gpu_keys))
+		problem = "has receives posted into GPU memory. Use RDMA writes for GPU memory, or turn GPUDirect off";
+	else if (qp->pub.qp_type == IBV_QPT_UD && receives_into(receives, offset_keys))
+		problem = "receives datagrams into a region with an address of its own. Register it with ibv_reg_mr";
+	if (problem)
+		control_printf(answer, "problem has a queue pair (%#x on %s) that cannot be carried: it %s.\n",
+			       qp->pub.qp_num, name_of(context), problem);
+}
+
+enum control_status survey(char *body, struct control_text *answer)
+{
+	(void)body;
+	FOR_EACH(struct context, context, &contexts) {
+		struct map gpu_keys = { 0 }, offset_keys = { 0 };
+
+		if (context->real)
+			control_printf(answer, "fd %d\n", context->real->cmd_fd);
+		FOR_EACH(struct mr, mr, &context->mrs)
+			if (mr->on_gpu || mr->iova != (uintptr_t)mr->pub.addr || mr->access & IBV_ACCESS_ZERO_BASED)
+				answer->overflowed |= !map_put(mr->on_gpu ? &gpu_keys : &offset_keys, mr->pub.lkey, 0);
+		FOR_EACH(struct qp, qp, &context->qps)
+			survey_qp(context, qp, &gpu_keys, &offset_keys, answer);
+		FOR_EACH(struct ah, ah, &context->ahs)
+			control_printf(answer, "uses %s %u %u\n", name_of(context), ah->attr.port_num,
+				       real_gid_index(context, ah->attr.port_num, ah->attr.grh.sgid_index) & 255);
+		map_clear(&gpu_keys);
+		map_clear(&offset_keys);
+	}
+	report_gpu_memory(answer);
+	cm_survey(answer);
+	return CONTROL_OK;
+}
