@@ -87,6 +87,20 @@ def test_a_look_up_on_a_handle_finds_the_wrapper(library):
     assert _python(library, code) == "True False\n"
 
 
+def test_gdrcopy_is_absent_inside_a_job_and_only_there(library, tmp_path):
+    (tmp_path / "gdr.c").write_text("long gdr_open(void) { return 7; }")
+    gdrcopy = tmp_path / "libgdrapi.so.2"
+    compile_c("-shared", "-Wl,-soname,libgdrapi.so.2", "-o", gdrcopy, tmp_path / "gdr.c")
+    code = f"print(ctypes.CDLL('{gdrcopy}').gdr_open())"
+    assert (_python(library, code), _python(library, code, RANKSNAP_CONTROL=tmp_path)) == ("7\n", "0\n")
+
+
+def test_a_program_with_a_sanitizer_that_looks_up_its_own_functions_starts(library, tmp_path):
+    (tmp_path / "main.c").write_text("int main(void) { return 7; }")
+    compile_c("-fsanitize=thread", "-o", tmp_path / "main", tmp_path / "main.c")
+    assert subprocess.call(["setarch", "-R", "env", f"LD_PRELOAD={library}", tmp_path / "main"]) == 7
+
+
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
 @pytest.mark.parametrize("rounds", [12, pytest.param(300, marks=pytest.mark.full)])
 def test_threads_lose_nothing_over_checkpoints_and_restores(tmp_path, sanitizers, rounds):

@@ -88,6 +88,8 @@ static int null_post_send(struct ibv_qp *pub, struct ibv_send_wr *wr, struct ibv
 	for (; wr; wr = wr->next) {
 		struct request *send = &qp->sends.entries[qp->sends.end++ % RING];
 
+		if (!(wr->send_flags & IBV_SEND_SIGNALED))
+			abort();
 		*send = (struct request){ wr->wr_id, wr->sg_list[0], 0 };
 		if (wr->send_flags & IBV_SEND_INLINE) {
 			memcpy(&send->inline_data, (void *)send->sge.addr, send->sge.length);

@@ -3,6 +3,7 @@
  * They fail as on a device that lacks the feature, so that callers fall back. Some are newer than
  * the header that this is built with, so all are declared here, by the registers that they use.
  */
+#include "loaded.h"
 #include "objects.h"
 
 typedef intptr_t any_function(void *, void *, void *, void *, void *, void *);
@@ -50,3 +51,11 @@ ABSENT(ibv_reg_buf_mr, OUR_OBJECT, 0)
 ABSENT(_ibv_query_comp_cntr_caps, OUR_CONTEXT, EOPNOTSUPP)
 ABSENT(ibv_create_comp_cntr, OUR_CONTEXT, 0)
 ABSENT(ibv_qp_attach_comp_cntr, OUR_OBJECT, EOPNOTSUPP)
+
+/* gdrcopy maps GPU memory for the processor, and after a checkpoint that mapping would reach nothing. */
+EXPORT void *gdr_open(void)
+{
+	void *(*real)(void) = control_folder() ? NULL : loaded_function("libgdrapi.so.2", "gdr_open");
+
+	return real ? real() : fail(ENODEV);
+}

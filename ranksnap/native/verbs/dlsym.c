@@ -16,7 +16,7 @@ typedef void *dlvsym_function(void *, const char *, const char *);
 static void *next(_Atomic(void *) *cache, const char *name)
 {
 	if (!*cache) {
-		dlsym_function *libc_dlsym = loaded_function("libc.so.6", "dlsym");
+		dlsym_function *libc_dlsym = libc_function("dlsym");
 
 		*cache = libc_dlsym(RTLD_NEXT, name);
 	}
@@ -44,7 +44,7 @@ void *real_symbol(void *library, const char *name)
 
 static bool is_wrapped(const char *name)
 {
-	return name && !strncmp(name + (*name == '_'), "ibv_", 4) && own_function(name);
+	return name && (!strncmp(name + (*name == '_'), "ibv_", 4) || !strcmp(name, "gdr_open")) && own_function(name);
 }
 
 static void *wrapping_dlsym(void *library, const char *name)

@@ -28,10 +28,23 @@ static const void *table_of(const struct library *library, Elf64_Sxword tag)
 	return (const void *)(address && address < library->base ? library->base + address : address);
 }
 
+static bool same(const char *a, const char *b)
+{
+	while (*a && *a == *b)
+		a++, b++;
+	return *a == *b;
+}
+
+static bool is_named(const struct library *library)
+{
+	const char *strings = table_of(library, DT_STRTAB);
+
+	return strings && same(strings + value_of(library, DT_SONAME), library->soname);
+}
+
 static int consider(struct dl_phdr_info *info, size_t size, void *wanted)
 {
 	struct library *library = wanted;
-	const char *strings;
 
 	(void)size;
 	*library = (struct library){ .soname = library->soname, .base = info->dlpi_addr };
@@ -45,22 +58,20 @@ static int consider(struct dl_phdr_info *info, size_t size, void *wanted)
 	}
 	if (!library->dynamic || !library->soname)
 		return library->dynamic == _DYNAMIC;
-	strings = table_of(library, DT_STRTAB);
-	return strings && !strcmp(strings + value_of(library, DT_SONAME), library->soname);
+	return is_named(library);
 }
 
-void *loaded_function(const char *soname, const char *name)
+static void *function_in(const struct library *library, const char *name)
 {
-	struct library library = { .soname = soname };
 	const uint32_t *header, *buckets, *chains;
 	const Elf64_Sym *symbols;
 	const char *strings;
 	uint32_t hash = 5381;
 
-	if (!dl_iterate_phdr(consider, &library) || !(header = table_of(&library, DT_GNU_HASH)))
+	if (!(header = table_of(library, DT_GNU_HASH)))
 		return NULL;
-	symbols = table_of(&library, DT_SYMTAB);
-	strings = table_of(&library, DT_STRTAB);
+	symbols = table_of(library, DT_SYMTAB);
+	strings = table_of(library, DT_STRTAB);
 	/* The header counts the buckets, the symbols that are not hashed, and the words of a filter. */
 	buckets = header + 4 + 2 * header[2];
 	chains = buckets + header[0];
@@ -68,8 +79,27 @@ void *loaded_function(const char *soname, const char *name)
 		hash = hash * 33 + (unsigned char)*letter;
 	for (uint32_t i = buckets[hash % header[0]]; i; i = chains[i - header[1]] & 1 ? 0 : i + 1)
 		if (ELF64_ST_TYPE(symbols[i].st_info) == STT_FUNC && symbols[i].st_shndx != SHN_UNDEF &&
-		    !strcmp(strings + symbols[i].st_name, name))
-			return (void *)(library.base + symbols[i].st_value);
+		    same(strings + symbols[i].st_name, name))
+			return (void *)(library->base + symbols[i].st_value);
+	return NULL;
+}
+
+void *loaded_function(const char *soname, const char *name)
+{
+	struct library library = { .soname = soname };
+
+	return dl_iterate_phdr(consider, &library) ? function_in(&library, name) : NULL;
+}
+
+/* The list needs no lock this far: what was loaded with the program, up to libc, never changes. */
+void *libc_function(const char *name)
+{
+	for (const struct link_map *map = _r_debug.r_map; map; map = map->l_next) {
+		const struct library library = { .soname = "libc.so.6", .base = map->l_addr, .dynamic = map->l_ld };
+
+		if (library.dynamic && is_named(&library))
+			return function_in(&library, name);
+	}
 	return NULL;
 }
 

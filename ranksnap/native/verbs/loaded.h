@@ -5,6 +5,8 @@
 
 /* A function that a loaded library defines, or NULL. */
 void *loaded_function(const char *soname, const char *name);
+/* The same for libc. It calls no other library, so a sanitizer that is starting up may cause it. */
+void *libc_function(const char *name);
 /* A function that this library exports, or NULL. */
 void *own_function(const char *name);
 

@@ -277,6 +277,7 @@ int post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr, struct ibv_recv_w
 int srq_realize(struct srq *srq);
 
 /* send.c, send_ex.c */
+int post_all_or_none(struct qp *qp, struct ibv_send_wr *wrs, uint32_t count); /* without the gate */
 int sends_init(struct qp *qp);
 void sends_apply_phase(struct qp *qp);
 void sends_reset(struct qp *qp);

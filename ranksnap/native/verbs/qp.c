@@ -17,7 +17,6 @@ static struct ibv_qp *create_real(struct qp *qp, struct ibv_qp_cap *cap)
 		.srq = qp->pub.srq ? ((struct srq *)qp->pub.srq)->receives.real_srq : NULL,
 		.cap = *cap,
 		.qp_type = qp->pub.qp_type,
-		.sq_sig_all = 1,
 	};
 	struct ibv_qp *real = REAL(ibv_create_qp)(REAL_PD(qp->pub.pd), &init);
 

@@ -70,21 +70,17 @@ static bool went_well(int error, const char *action, const struct context *conte
 
 static bool register_memory_of(struct context *context, struct control_text *why)
 {
-	unsigned gpu_lost = 0, gpu_found = 0;
-
 	FOR_EACH(struct mr, mr, &context->mrs) {
 		const int error = mr->missing ? mr_realize(mr) : 0;
 
 		/* Registration caches keep regions whose memory has been freed. Those stay, without a real one. */
 		if (error != EFAULT && !went_well(error, "register memory (see ulimit -l)", context, why))
 			return false;
-		gpu_lost += mr->on_gpu && error;
-		gpu_found += mr->on_gpu && mr->real;
-	}
-	if (gpu_lost && !gpu_found)
-		return went_well(EFAULT, "register GPU memory (is nvidia_peermem loaded?)", context, why);
-	FOR_EACH(struct mr, mr, &context->mrs)
+		if (error && mr->on_gpu && access("/sys/module/nvidia_peermem", F_OK) &&
+		    access("/sys/module/nv_peer_mem", F_OK))
+			return went_well(error, "register GPU memory without nvidia_peermem", context, why);
 		mr->missing = false;
+	}
 	return true;
 }
 
@@ -134,11 +130,20 @@ static int srq_reconnect(struct srq *srq)
 		       armed ? REAL(ibv_modify_srq)(srq->receives.real_srq, &srq->attr, IBV_SRQ_LIMIT) : 0;
 }
 
+/* Over RoCE the kernel gives up on a neighbour after a second, and all nodes look for theirs at once. */
+#define PATIENTLY(call)                                                        \
+	({                                                                     \
+		int result;                                                    \
+		for (int tries = 30; (result = (call)) == ETIMEDOUT && --tries;) \
+			nap(100000);                                           \
+		result;                                                        \
+	})
+
 static bool reconnect_context(struct context *context, struct control_text *why)
 {
-	FOR_ALL(struct ah, ah, ahs, ah_realize(ah), "create an address handle");
+	FOR_ALL(struct ah, ah, ahs, PATIENTLY(ah_realize(ah)), "create an address handle");
 	FOR_ALL(struct srq, srq, srqs, srq_reconnect(srq), "post receives again");
-	FOR_ALL(struct qp, qp, qps, qp->unconnected ? qp_reconnect(qp) : 0, "connect a queue pair");
+	FOR_ALL(struct qp, qp, qps, qp->unconnected ? PATIENTLY(qp_reconnect(qp)) : 0, "connect a queue pair");
 	return true;
 }
 

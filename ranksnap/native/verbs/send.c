@@ -2,6 +2,9 @@
  * Send queues. The real QP signals every send, since nothing else tells when an unsignalled one has
  * finished; poll.c hides those that the application did not ask for. Sends complete in order, so
  * the busy slots are always the ones just behind the cursor.
+ *
+ * Each request gets the flag. With sq_sig_all, mlx5 would have the processor copy small read results
+ * into the buffer, which may be GPU memory.
  */
 #include <rdma/ib_user_ioctl_cmds.h>
 #include <rdma/ib_user_verbs.h>
@@ -151,6 +154,7 @@ static inline int prepare(struct qp *qp, const struct ibv_send_wr *wr, struct ib
 	memcpy(copy, wr, USED_PART);
 	copy->wr_id = (uintptr_t)slot;
 	copy->next = NULL;
+	copy->send_flags |= IBV_SEND_SIGNALED;
 	if (queue->divert & DIVERT_TRANSLATE)
 		translate_keys(qp, copy, sges, wr->num_sge);
 	if (queue->divert & DIVERT_DATAGRAM) {
@@ -194,13 +198,13 @@ static OUT_OF_LINE int submit_list(struct qp *qp, struct ibv_send_wr *wr, struct
 	return error;
 }
 
-/* Nothing is held that the device would have had no room for, so the release cannot run out of it. */
-static bool may_hold(struct qp *qp)
+/* Held sends count too, so that the release cannot run out of room on the device. */
+static bool has_room(struct qp *qp, uint32_t count)
 {
 	struct sends *queue = &qp->sends;
-	struct slot *last = &queue->slots[(queue->cursor - queue->slots + queue->held_count + 1) % queue->capacity];
+	struct slot *last = &queue->slots[(queue->cursor - queue->slots + queue->held_count + count) % queue->capacity];
 
-	if (queue->held_count >= qp->granted.max_send_wr)
+	if (queue->held_count + count > qp->granted.max_send_wr)
 		return false;
 	if (!is_free(last) && !(queue->divert & DIVERT_SEALED))
 		cq_sweep((struct cq *)qp->pub.send_cq);
@@ -222,7 +226,7 @@ static int hold(struct qp *qp, const struct ibv_send_wr *wr)
 	if (qp->pub.state < IBV_QPS_RTS || length > qp->granted.max_inline_data ||
 	    (!is_inline && (uint32_t)wr->num_sge > qp->granted.max_send_sge))
 		return EINVAL;
-	held = may_hold(qp) ? calloc(1, sizeof(*held) + wr->num_sge * sizeof(*held->sges) + length) : NULL;
+	held = has_room(qp, 1) ? calloc(1, sizeof(*held) + wr->num_sge * sizeof(*held->sges) + length) : NULL;
 	if (!held)
 		return ENOMEM;
 	memcpy(&held->wr, wr, USED_PART);
@@ -286,6 +290,7 @@ static inline void copy_to_scratch(struct sends *queue, struct slot *slot, const
 	occupy(queue, slot, wr);
 	queue->scratch.wr_id = (uintptr_t)slot;
 	memcpy(&queue->scratch.sg_list, &wr->sg_list, USED_PART - offsetof(struct ibv_send_wr, sg_list));
+	queue->scratch.send_flags |= IBV_SEND_SIGNALED;
 }
 
 static inline int submit_scratch(struct qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
@@ -328,6 +333,21 @@ int post_send(struct ibv_qp *pub, struct ibv_send_wr *wr, struct ibv_send_wr **b
 		return post_diverted(qp, wr, bad);
 	copy_to_scratch(queue, slot, wr);
 	return submit_scratch(qp, wr, bad);
+}
+
+int post_all_or_none(struct qp *qp, struct ibv_send_wr *wrs, uint32_t count)
+{
+	struct ibv_send_wr *bad;
+	int error;
+
+	spin_lock(&qp->sends.lock);
+	error = has_room(qp, count) ? 0 : ENOMEM;
+	for (struct ibv_send_wr *wr = wrs; wr && !error; wr = wr->next)
+		error = check(qp, wr);
+	if (!error)
+		return post_any(qp, wrs, &bad);
+	spin_unlock(&qp->sends.lock);
+	return error;
 }
 
 /* The application was told that these were posted, so a refusal now reaches it as a completion. */

@@ -32,11 +32,10 @@ static void wr_abort(struct ibv_qp_ex *pub)
 static int wr_complete(struct ibv_qp_ex *pub)
 {
 	struct builder *builder = builder_of(pub);
-	struct ibv_send_wr *bad;
 	int error = builder->error;
 
 	if (!error && builder->count)
-		error = post_send(&pub->qp_base, builder->wrs, &bad);
+		error = post_all_or_none((struct qp *)pub, builder->wrs, builder->count);
 	pthread_mutex_unlock(&builder->building);
 	return error;
 }

@@ -19,6 +19,16 @@ _ANSWER_SECONDS = 20.0
 """For a request that waits on nothing, and on top of the time that a request is given to wait."""
 _WORK_SECONDS = 300.0
 """For registering a rank's memory or making its connections."""
+_GPU_DRIVER = Path("/sys/module/nvidia")
+_PEER_MEMORY = ("nvidia_peermem", "nv_peer_mem")
+_NO_GPUDIRECT = (
+    "nvidia_peermem is not loaded and ranksnap cannot carry dma-buf, so this job's GPU traffic goes "
+    "through host memory. Load the module to use GPUDirect."
+)
+
+
+def _lacks_peer_memory() -> bool:
+    return _GPU_DRIVER.exists() and not any((_GPU_DRIVER.parent / name).exists() for name in _PEER_MEMORY)
 
 
 def _device_files(process: Process) -> set[tuple[str, str]]:
@@ -33,7 +43,9 @@ def _device_files(process: Process) -> set[tuple[str, str]]:
 
 
 def _table_lines(tables: Sequence[IdTable]) -> Iterator[str]:
-    for ids in (ids for table in tables for ids in table.adapters):
+    # Separate fabrics may use the same LIDs. The last line counts, so devices in use go last.
+    adapters = (ids for table in tables for ids in table.adapters)
+    for ids in sorted(adapters, key=lambda ids: bool(ids.qps or ids.keys)):
         yield f"adapter {ids.adapter}\n"
         yield from (f"address {virtual} {real}\n" for virtual, real in ids.addresses)
         for kind, packed in (("qp", ids.qps), ("key", ids.keys), ("rendezvous", ids.rendezvous)):
@@ -63,7 +75,10 @@ class Verbs:
                 if indexes:
                     devices[binding.real.name, port.number] = describe(binding.real, port, min(indexes))
         return RdmaUse(
-            devices=tuple(devices.values()), problems=tuple(problems), gpu_memory=any(rows(answers, "gpu"))
+            devices=tuple(devices.values()),
+            problems=tuple(problems),
+            warnings=(_NO_GPUDIRECT,) if devices and _lacks_peer_memory() else (),
+            gpu_memory=any(rows(answers, "gpu")),
         )
 
     def drain(self, processes: Sequence[Process], timeout: float) -> DrainReport:
