@@ -82,7 +82,11 @@ class Capture:
         drained = await saga.step(Node.drain, Nothing(), undo=Node.release_sends)
         reports = DrainReports(reports=tuple(result.report for result in drained))
         if any(report.gpu_memory for report in reports.reports):
+            # No node gives up its keys until all are sealed, and so know to wait for the new ones.
             saga.exchange_after = Node.cuda_restore
+            await saga.step(
+                Node.cuda_checkpoint, reports.model_copy(update={"seal_only": True}), undo=Node.cuda_restore
+            )
         await saga.step(Node.cuda_checkpoint, reports, undo=Node.cuda_restore)
         await saga.step(Node.dump, Nothing(), undo=Node.thaw)
         if not self._stop:

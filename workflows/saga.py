@@ -142,7 +142,8 @@ class Saga:
         if node in self._running:
             await workflow.wait([self._running[node]])
         late = self._failed.get(node) if self.loss_is_final and self._undos else None
-        troubles, tables = [str(late)] if isinstance(late, RankLost) else [], IdTables()
+        troubles = [str(late)] if isinstance(late, RankLost) else []
+        tables = IdTables(wanted=self.exchange_after is not None)
         for step, undo in reversed(self._undos.items()):
             result = await self.attempt_on(node, undo, tables, Patience.undo(limits), undoes=step)
             if isinstance(result, RankLost):
@@ -153,7 +154,13 @@ class Saga:
             if undo is self.exchange_after:
                 revived[node] = result if isinstance(result, Revived) else None
                 await workflow.wait_condition(lambda: len(revived) == len(self.calls))
-                tables = tables_of(filter(None, revived.values()))
+                # A table replaces the last one whole, so it is all nodes' or none.
+                if len(everyone := tables_of(filter(None, revived.values())).tables) == len(self.calls):
+                    tables = IdTables(tables=everyone)
+                else:
+                    troubles.append(
+                        "RDMA sends stay queued, because not every node reported its new memory keys."
+                    )
         return troubles
 
 

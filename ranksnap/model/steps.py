@@ -92,10 +92,13 @@ class Drained(Done):
 
 class DrainReports(Record):
     reports: tuple[DrainReport, ...]
+    seal_only: bool = False
 
 
 class IdTables(Record):
     tables: tuple[IdTable, ...] = ()
+    wanted: bool = False
+    """In a rollback: the nodes will exchange tables, so each must report its own."""
 
 
 class Revived(Done):

@@ -137,6 +137,8 @@ class CheckpointSteps:
         if image.gpu.exists():
             self._pin.enter_context(image.pinned())
         job.verbs.seal(ranks, drained.reports, self._lease.bounded(attempt.limits.drain_seconds))
+        if drained.seal_only:
+            return Done(note="sealed RDMA")
         job.verbs.deregister_gpu_memory(ranks)
         saved = job.gpus.checkpoint(ranks, staging)
         self._freeze(attempt)
@@ -171,7 +173,10 @@ class CheckpointSteps:
         self._job.gpus.restore(ranks, {}, staging)
         self._pin.close()
         if exchange:
-            self._table = self._job.verbs.register_gpu_memory(ranks)
+            self._register()
+
+    def _register(self) -> None:
+        self._table = self._job.verbs.register_gpu_memory(self._job.processes())
 
     def dump(self, attempt: Attempt, _: Nothing) -> Done:
         job, image = self._job, Image.of(attempt)
@@ -227,8 +232,12 @@ class CheckpointSteps:
 
     def undo(self, attempt: Attempt, step: str, tables: IdTables) -> Revived:
         self._tables = tables
-        # A node that resumed by itself keeps its sends queued until its peers' new keys arrive.
-        self._lease.undo(attempt, step, self._release if step == "drain" and tables.tables else None)
+        # A node that resumed by itself, or never sealed, must still take part in an exchange of keys.
+        again = {
+            "cuda-checkpoint": self._register if tables.wanted and not self._table else None,
+            "drain": self._release if tables.tables else None,
+        }
+        self._lease.undo(attempt, step, again.get(step))
         if step == "cuda-checkpoint":
             Image.of(attempt).remove()
         if step == "quiesce":

@@ -1,5 +1,6 @@
 """The keeper: one process for each job on each node. It owns the job, and outlives the agent."""
 
+import json
 import logging
 import os
 import signal
@@ -156,7 +157,7 @@ class Keeper:
             case verb if attempt and (step := self._steps.get(verb)):
                 kind = list(get_type_hints(step).values())[1]
                 argument = kind.model_validate(request.argument)
-                key = f"{verb} {getattr(argument, 'number', 0)}"
+                key = f"{verb} {hash(json.dumps(request.argument))}"
                 return self._lease.step(attempt, key, lambda: step(attempt, argument))
         raise StepError(f"the job's keeper does not know {request.verb!r}: it is older than the agent")
 
