@@ -39,6 +39,8 @@ class Settings(BaseSettings):
     """The address at which other nodes reach this one. By default, the one that leads to Temporal."""
     remote_launch: bool = True
     """Whether a user's job on another node may start its part on this one, as `ranksnap mpirun` does."""
+    keep_warm: bool = False
+    """Keep the newest checkpoint's image and GPU staging files on the node, for a fast restore there."""
 
     lease_seconds: float = Field(default=15.0, gt=0)
     gpu_lock_seconds: float = Field(default=10.0, gt=0)
