@@ -62,3 +62,7 @@ class Footprint(Record):
     memory_bytes: int
     sockets: tuple[TcpSocket, ...] = ()
     files: tuple[OpenFile, ...] = ()
+    container: bool = False
+    """The job ran in a container, so `files` are that container's."""
+    files_only: bool = False
+    """Only its --include files were saved, and a restore starts its command afresh."""

@@ -22,6 +22,8 @@ class NodeImage(Record):
     node: str
     tree: Tree
     footprint: Footprint
+    index: int | None = None
+    """The node's place in the job, where a scheduler gave it one."""
 
 
 class Manifest(Record):
