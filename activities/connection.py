@@ -21,7 +21,7 @@ from ranksnap.storage import Store
 log = logging.getLogger(__name__)
 
 SERVER_QUEUE = "ranksnap"
-LARGEST_INLINE_PAYLOAD = 128 << 10
+LARGEST_INLINE_PAYLOAD = 96 << 10
 _REFERENCE = b"ranksnap/reference-1"
 
 

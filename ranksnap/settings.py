@@ -2,6 +2,7 @@
 
 import socket
 from pathlib import Path
+from typing import Literal
 
 from pydantic import Field, ValidationError
 from pydantic_settings import (
@@ -39,8 +40,8 @@ class Settings(BaseSettings):
     """The address at which other nodes reach this one. By default, the one that leads to Temporal."""
     remote_launch: bool = True
     """Whether a user's job on another node may start its part on this one, as `ranksnap mpirun` does."""
-    keep_warm: bool = False
-    """Keep the newest checkpoint's image and GPU staging files on the node, for a fast restore there."""
+    keep_warm_seconds: float = Field(default=0, ge=0)
+    """How long a node keeps its newest image, GPU staging files included, for a fast restore there."""
 
     lease_seconds: float = Field(default=15.0, gt=0)
     gpu_lock_seconds: float = Field(default=10.0, gt=0)
@@ -50,6 +51,10 @@ class Settings(BaseSettings):
     transfer_seconds: float = Field(default=7200.0, gt=0)
     """The deadline of an upload or a download."""
     degraded_below: float = Field(default=0.9, gt=0, le=1)
+    retention_seconds: float = Field(default=300.0, gt=0, allow_inf_nan=False)
+    """How often a server looks for checkpoints that a retention policy no longer keeps."""
+    log_format: Literal["auto", "json", "text"] = "auto"
+    """`auto` is text on a terminal, and else JSON."""
 
     @classmethod
     def settings_customise_sources(

@@ -10,10 +10,10 @@ BELOW_ACTIVITIES = {"model", "ledger", "node", "storage"}
 MAY_IMPORT = {
     "ranksnap/model": set(),
     "ranksnap/ledger": {"model", "migrations"},
-    "ranksnap/node": {"model", "paths", "settings"},
+    "ranksnap/node": {"model", "paths", "release", "settings"},
     "ranksnap/storage": {"model"},
-    "activities": BELOW_ACTIVITIES | {"paths", "settings"},
-    "workflows": BELOW_ACTIVITIES | {"activities", "settings"},
+    "activities": BELOW_ACTIVITIES | {"paths", "release", "settings"},
+    "workflows": BELOW_ACTIVITIES | {"activities", "release", "settings"},
 }
 
 

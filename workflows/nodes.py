@@ -1,0 +1,118 @@
+"""The roll of nodes, and asking each how it is.
+
+A node is on the roll while its workflow `node:NAME` is open. So one that has died is still asked, and missed.
+"""
+
+import asyncio
+import secrets
+from contextlib import suppress
+from datetime import timedelta
+
+from temporalio import workflow
+from temporalio.client import Client
+from temporalio.common import RetryPolicy, WorkflowIDConflictPolicy
+from temporalio.exceptions import ActivityError
+
+from ranksnap import release
+from ranksnap.activities.connection import SERVER_QUEUE, node_queue
+from ranksnap.activities.inventory import Inventory
+from ranksnap.model.errors import NotFound, Refused, Unavailable
+from ranksnap.model.nodes import NodeReport
+from ranksnap.workflows.calls import explain
+from ranksnap.workflows.client import answered
+
+_PREFIX = "node:"
+_ENROL_SECONDS = 600
+_ANSWER_SECONDS = 8
+_DESCRIBE_SECONDS = 60
+_SURVEY_SECONDS = 90
+_NODES_PER_SURVEY = 500
+"""Well under the 2,000 activities that Temporal lets one workflow wait for."""
+
+
+@workflow.defn(name="node")
+class NodeWorkflow:
+    def __init__(self) -> None:
+        self._forgotten = False
+
+    @workflow.signal
+    def forget(self) -> None:
+        self._forgotten = True
+
+    @workflow.run
+    async def run(self) -> None:
+        await workflow.wait_condition(lambda: self._forgotten)
+
+
+@workflow.defn(name="survey")
+class SurveyWorkflow:
+    @workflow.run
+    async def run(self, nodes: list[str]) -> list[NodeReport]:
+        return list(await asyncio.gather(*map(self._ask, nodes)))
+
+    async def _ask(self, node: str) -> NodeReport:
+        try:
+            facts = await workflow.execute_activity_method(
+                Inventory.describe_node,
+                task_queue=node_queue(node),
+                schedule_to_start_timeout=timedelta(seconds=_ANSWER_SECONDS),
+                start_to_close_timeout=timedelta(seconds=_DESCRIBE_SECONDS),
+                retry_policy=RetryPolicy(maximum_attempts=1),
+            )
+        except ActivityError as error:
+            return NodeReport(node=node, error=str(explain(error, "its agent")))
+        return NodeReport(node=node, facts=facts)
+
+
+async def stay_enrolled(client: Client, node: str) -> None:
+    """For an agent. It repeats itself, in case the node was forgotten by mistake."""
+    while True:
+        pause = 1
+        with suppress(Unavailable, NotFound):
+            async with answered(client):
+                await client.start_workflow(
+                    NodeWorkflow.run,
+                    id=_PREFIX + node,
+                    task_queue=SERVER_QUEUE,
+                    id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+                )
+            pause = _ENROL_SECONDS
+        await asyncio.sleep(pause)
+
+
+async def forget(client: Client, node: str) -> None:
+    handle = client.get_workflow_handle(_PREFIX + node)
+    try:
+        async with answered(client):
+            await handle.signal(NodeWorkflow.forget)
+            await handle.result()
+    except NotFound:
+        raise NotFound(f"there is no node named {node}. See `ranksnap doctor --cluster`.") from None
+
+
+async def survey(client: Client) -> list[NodeReport]:
+    async with answered(client):
+        roll = client.list_workflows("WorkflowType = 'node' AND ExecutionStatus = 'Running'")
+        nodes = sorted({entry.id.removeprefix(_PREFIX) async for entry in roll})
+    groups = (nodes[first : first + _NODES_PER_SURVEY] for first in range(0, len(nodes), _NODES_PER_SURVEY))
+    surveys = (
+        client.execute_workflow(
+            SurveyWorkflow.run,
+            group,
+            id=f"survey:{secrets.token_hex(8)}",
+            task_queue=SERVER_QUEUE,
+            execution_timeout=timedelta(seconds=_SURVEY_SECONDS),
+        )
+        for group in groups
+    )
+    async with answered(client, _SURVEY_SECONDS):
+        return [_judged(report) for reports in await asyncio.gather(*surveys) for report in reports]
+
+
+def _judged(report: NodeReport) -> NodeReport:
+    try:
+        if report.facts:
+            report.facts.release.demand_server(release.RUNNING, "its agent")
+    except Refused as error:
+        return report.model_copy(update={"error": str(error)})
+    return report
