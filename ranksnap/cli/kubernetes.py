@@ -1,0 +1,48 @@
+"""`ranksnap kubernetes`."""
+
+from pathlib import Path, PurePosixPath
+from typing import Annotated
+
+import typer
+
+app = typer.Typer(help="The controller and the admission webhook, which the Helm chart runs.")
+
+
+@app.command()
+def controller(
+    apiserver: Annotated[str, typer.Option(metavar="URL", help="Kubernetes' API server.")],
+    credentials: Annotated[
+        Path, typer.Option(metavar="DIR", help="Holds a service account's token and ca.crt.")
+    ],
+) -> None:
+    """Start an operation for each Checkpoint and Restore resource. Needs an operator's token."""
+    import asyncio
+    import logging
+
+    from ranksnap import settings
+    from ranksnap.api.client import Client
+    from ranksnap.kubernetes.apiserver import ApiServer
+    from ranksnap.kubernetes.controller import Controller
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.getLogger("ranksnap").setLevel(logging.INFO)
+    found = settings.load()
+    with Client(found.api, found.token) as api:
+        asyncio.run(Controller(ApiServer(apiserver, credentials), api).serve())
+
+
+@app.command()
+def webhook(
+    tls_certificate: Annotated[Path, typer.Option(help="A PEM chain that Kubernetes trusts.")],
+    tls_key: Annotated[Path, typer.Option(help="Its key.")],
+    client_folder: Annotated[Path, typer.Option(metavar="DIR", help="Where each node has the client.")],
+    socket_folder: Annotated[Path, typer.Option(metavar="DIR", help="Where each agent's socket is.")],
+    host: Annotated[str, typer.Option(help="The address to listen at.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 8443,
+) -> None:
+    """Wrap the command of each pod with the label ranksnap.io/job in `ranksnap run`."""
+    from ranksnap.kubernetes.pods import NodeFolders
+    from ranksnap.kubernetes.webhook import serve
+
+    folders = NodeFolders(PurePosixPath(client_folder), PurePosixPath(socket_folder))
+    serve(folders, host, port, tls_certificate, tls_key)

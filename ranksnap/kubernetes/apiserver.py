@@ -1,0 +1,99 @@
+"""The three requests that the controller makes of Kubernetes: watch, get, and patch a status."""
+
+import json
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from ranksnap.kubernetes.resources import GROUP, VERSION, Kind, Resource, Status
+from ranksnap.model.errors import BadUsage, NotFound, Refused, Unavailable
+
+_ANSWER_SECONDS = 30
+_WATCH_SECONDS = 600
+
+
+class ApiServer:
+    """`credentials` is a folder with `token` and `ca.crt`, as a pod gets for its service account."""
+
+    def __init__(self, url: str, credentials: Path) -> None:
+        self._url = url
+        self._token = credentials / "token"
+        try:
+            base = httpx.URL(f"{url.rstrip('/')}/apis/{GROUP}/{VERSION}")
+        except httpx.InvalidURL:
+            base = httpx.URL()
+        if base.scheme != "https" or not base.host:
+            raise BadUsage(f"--apiserver must be an https:// URL, not {url!r}")
+        try:
+            self._token.read_bytes()
+            trusted = ssl.create_default_context(cafile=credentials / "ca.crt")
+        except OSError as error:
+            raise BadUsage(f"{credentials} must hold the files token and ca.crt: {error}") from None
+        self._http = httpx.AsyncClient(base_url=base, verify=trusted, trust_env=False)
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def watch(self, kind: Kind) -> AsyncIterator[Resource]:
+        """Every resource that exists, and then each new one, for some minutes."""
+        query = {"watch": "true", "timeoutSeconds": _WATCH_SECONDS}
+        patience = _WATCH_SECONDS + _ANSWER_SECONDS
+        async with self._request("GET", f"/{_plural(kind)}", patience, params=query) as response:
+            rest = b""
+            async for chunk in response.aiter_bytes():
+                *lines, rest = (rest + chunk).split(b"\n")
+                for event in map(json.loads, lines):
+                    if event["type"] == "ERROR":
+                        raise Unavailable(f"Kubernetes ended the watch: {event['object'].get('message')}")
+                    if event["type"] == "ADDED":
+                        yield Resource.model_validate(event["object"])
+
+    async def current(self, resource: Resource) -> Resource:
+        """`NotFound` once it has been deleted, even if another has taken its name."""
+        async with self._request("GET", _path(resource)) as response:
+            found = Resource.model_validate_json(await response.aread())
+        if found.metadata.uid != resource.metadata.uid:
+            raise NotFound(f"{resource} was deleted.")
+        return found
+
+    async def set_status(self, resource: Resource, status: Status) -> None:
+        """`Refused` if the resource has changed since it was read."""
+        patch = {
+            "metadata": {"resourceVersion": resource.metadata.resource_version},
+            "status": status.model_dump(mode="json", by_alias=True),
+        }
+        path = f"{_path(resource)}/status"
+        async with self._request("PATCH", path, json=patch) as response:
+            await response.aread()
+
+    @asynccontextmanager
+    async def _request(
+        self, method: str, path: str, seconds: float = _ANSWER_SECONDS, **options: Any
+    ) -> AsyncIterator[httpx.Response]:
+        timeout = httpx.Timeout(_ANSWER_SECONDS, read=seconds)
+        try:
+            headers = {
+                # Read each time, since the kubelet replaces it before it expires.
+                "Authorization": f"Bearer {self._token.read_text().strip()}",
+                "Content-Type": "application/merge-patch+json",
+            }
+            async with self._http.stream(method, path, headers=headers, timeout=timeout, **options) as answer:
+                if not answer.is_success:
+                    kind = {404: NotFound, 409: Refused}.get(answer.status_code, Unavailable)
+                    text = (await answer.aread()).decode(errors="replace")[:500].strip()
+                    raise kind(f"Kubernetes answered {answer.status_code} to {method} {path}: {text}")
+                yield answer
+        except (httpx.HTTPError, OSError) as error:
+            raise Unavailable(f"cannot reach Kubernetes at {self._url}: {error!r}") from error
+
+
+def _plural(kind: Kind) -> str:
+    return f"{kind.lower()}s"
+
+
+def _path(resource: Resource) -> str:
+    return f"/namespaces/{resource.metadata.namespace}/{_plural(resource.kind)}/{resource.metadata.name}"

@@ -1,0 +1,59 @@
+"""What a resource's status says of its operation. The conditions are named as a Job's are."""
+
+from datetime import UTC, datetime
+
+from ranksnap.kubernetes.resources import Condition, Resource, Status
+from ranksnap.model.operation import Operation
+
+_LONGEST_TEXT = 4096
+_MOST_WARNINGS = 20
+
+
+def of_operation(resource: Resource, operation: Operation) -> Status:
+    phase = operation.state.title().replace("_", "")
+    named = f"{operation.kind} {operation.id}"
+    running, succeeded = operation.state == "running", operation.state == "succeeded"
+    message = operation.error or f"{named} {'is running' if running else operation.state}"
+    return Status(
+        phase=phase,
+        operation=operation.id,
+        checkpoint=operation.checkpoint,
+        step=operation.steps[-1].step if operation.steps else None,
+        pause_seconds=operation.pause_seconds,
+        stored_bytes=operation.stored_bytes or None,
+        bandwidth=operation.bandwidth.verdict if succeeded else None,
+        warnings=tuple(text[:_LONGEST_TEXT] for text in operation.warnings[:_MOST_WARNINGS]) or None,
+        conditions=(
+            _condition(resource, "Accepted", True, "Started", f"{named} of job {operation.job}"),
+            _condition(resource, "Complete", succeeded, phase, message),
+            _condition(resource, "Failed", not (running or succeeded), phase, message),
+        ),
+    )
+
+
+def waiting(resource: Resource, cause: str) -> Status:
+    """The server has not taken the request yet."""
+    return Status(conditions=(_condition(resource, "Accepted", False, "Waiting", cause),))
+
+
+def rejected(resource: Resource, reason: str, cause: str) -> Status:
+    """No operation began, and none will."""
+    truths = {"Accepted": False, "Complete": False, "Failed": True}
+    conditions = tuple(_condition(resource, type, holds, reason, cause) for type, holds in truths.items())
+    return Status(phase="Refused", conditions=conditions)
+
+
+def _condition(resource: Resource, type: str, holds: bool, reason: str, message: str) -> Condition:
+    since = (
+        old.last_transition_time
+        for old in resource.status.conditions
+        if (old.type, old.status) == (type, str(holds))
+    )
+    return Condition(
+        type=type,
+        status="True" if holds else "False",
+        reason=reason,
+        message=message[:_LONGEST_TEXT],
+        last_transition_time=next(since, datetime.now(UTC).replace(microsecond=0)),
+        observed_generation=resource.metadata.generation,
+    )
