@@ -33,6 +33,8 @@ class Caller(Record):
     nice: int
     umask: int
     no_new_privileges: bool
+    container: bool = False
+    """It has another root folder than the agent. With uid 0, it is still not the node's root."""
 
     def remote(self) -> "Caller":
         return self.model_copy(update={"pid": None, "cgroups": (), "cpus": ()})

@@ -9,18 +9,20 @@ import re
 import socket
 import subprocess
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 from ranksnap.model.errors import StepError
-from ranksnap.node import criu_schema
+from ranksnap.node import criu_schema, processes
 from ranksnap.node.init import LEADER
 from ranksnap.node.namespaces import Namespaces
 
 _GHOST_LIMIT = 1 << 30
 _ERROR = re.compile(r"Error \([^)]*\): (.+)")
 _HARMLESS = ("Can't setup RLIMIT_NOFILE", "Dumping FAILED", "Restoring FAILED")
+_KEEPER_PLUGIN = "ranksnap_keeper.so"
+_CAP_SYS_RESOURCE = 24
 
 
 class Criu:
@@ -53,21 +55,29 @@ class Criu:
         inherited: Mapping[str, int],
     ) -> None:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        folder = os.open(images, os.O_DIRECTORY)  # the job's mounts may hide its path
-        with theirs, self._log.open("wb") as log:
+        with theirs, self._log.open("wb") as log, ExitStack() as stack:
+            passed = [theirs.fileno(), *inherited.values()]
+
+            def pass_on(path: Path) -> int:
+                """By descriptor, since the job's mounts may hide its path."""
+                passed.append(fd := os.open(path, os.O_RDONLY))
+                stack.callback(os.close, fd)
+                return fd
+
+            folder, plugins = pass_on(images), f"/proc/self/fd/{pass_on(self._tools / 'plugins')}"
+            env = {**os.environ, "CRIU_LIBS_DIR": plugins}
+            if not _may_read_limits():
+                env["LD_PRELOAD"] = f"{plugins}/{_KEEPER_PLUGIN}"
             program = [str(self._tools / "bin/criu"), "--no-default-config", "swrk", str(theirs.fileno())]
-            try:
-                process = subprocess.Popen(
-                    self._namespaces.enter(program),
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    pass_fds=[theirs.fileno(), folder, *inherited.values()],
-                    env={**os.environ, "CRIU_LIBS_DIR": str(self._tools / "plugins")},
-                    start_new_session=True,
-                )
-            finally:
-                os.close(folder)
+            process = subprocess.Popen(
+                self._namespaces.enter(program),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=passed,
+                env=env,
+                start_new_session=True,
+            )
         settings = {
             "images_dir_fd": -1,
             "images_dir": f"/proc/self/fd/{folder}",
@@ -106,3 +116,7 @@ class Criu:
     def _cause(self) -> str:
         errors = _ERROR.findall(self._log.read_text(errors="replace"))
         return "; ".join([error for error in errors if not error.startswith(_HARMLESS)][:3])
+
+
+def _may_read_limits() -> bool:
+    return bool(int(processes.read_status(os.getpid())["CapEff"], 16) >> _CAP_SYS_RESOURCE & 1)

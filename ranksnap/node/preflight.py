@@ -20,7 +20,6 @@ _KNOWN_INODES = (
     "[infinibandevent]",
 )
 _DELETED = " (deleted)"
-_CAP_SYS_RESOURCE = 24
 _SEE_LIMITS = "or see docs/limits.md."
 
 
@@ -64,13 +63,6 @@ class Inspection:
                 )
 
     def _inspect(self, rank: Process) -> Iterator[str]:
-        if (
-            uids := processes.read_status(rank.pid).get("Uid", "0").split()[0]
-        ) != "0" and not _may_read_limits():
-            yield (
-                f"{rank} runs as user {uids}, and CRIU needs CAP_SYS_RESOURCE to save another user's "
-                "process. Give the agent that capability."
-            )
         for fd, link in self._descriptors[rank]:
             with suppress(FileNotFoundError, ProcessLookupError):
                 if fault := self._descriptor_fault(rank, fd, link):
@@ -160,10 +152,6 @@ def _ours(inode: int) -> bool:
 
 def _memory(rank: Process) -> int:
     return int(processes.read_status(rank.pid).get("RssAnon", "0").split()[0]) << 10
-
-
-def _may_read_limits() -> bool:
-    return bool(int(processes.read_status(os.getpid())["CapEff"], 16) >> _CAP_SYS_RESOURCE & 1)
 
 
 def _mib(size: int) -> str:
