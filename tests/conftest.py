@@ -15,6 +15,7 @@ from ranksnap.toolchain.install import ensure_tools
 from tests.cluster import Cluster
 
 pytest.register_assert_rewrite("tests.lab.node_contract")
+os.environ["RANKSNAP_CONFIG"] = os.devnull  # the machine's own settings may name a cluster in production
 
 
 def pytest_addoption(parser):

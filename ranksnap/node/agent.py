@@ -62,6 +62,7 @@ class Agent:
                 yield listener
 
     async def serve(self, listener: socket.socket) -> None:
+        keepers.prepare()
         for folder in JobFolder.unreported():
             self._start(self._follow(folder.stay()))
         while True:

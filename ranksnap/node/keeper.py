@@ -5,7 +5,6 @@ import logging
 import os
 import signal
 import socket
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -17,7 +16,7 @@ from ranksnap.model.errors import RanksnapError, StepError
 from ranksnap.model.events import NewEvent
 from ranksnap.model.record import Record
 from ranksnap.model.steps import Attempt, Dismissal, Done, Presence
-from ranksnap.node import wire
+from ranksnap.node import fork_server, wire
 from ranksnap.node.checkpoint_steps import CheckpointSteps
 from ranksnap.node.handle import Handle
 from ranksnap.node.job_folder import JobFolder, departure_event
@@ -164,7 +163,7 @@ class Keeper:
 
 def main() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", level=logging.INFO)
-    orders = Orders.model_validate_json(sys.stdin.buffer.read())
+    orders = fork_server.serve()
     handle = None if orders.handle is None else Handle(socket.socket(fileno=orders.handle))
     try:
         Keeper(orders, handle).run()

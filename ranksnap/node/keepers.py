@@ -2,9 +2,6 @@
 
 import asyncio
 import socket
-import subprocess
-import sys
-import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import TypeVar
@@ -14,10 +11,14 @@ from ranksnap.model.events import NewEvent
 from ranksnap.model.record import Record
 from ranksnap.model.steps import Attempt
 from ranksnap.node import wire
+from ranksnap.node.fork_server import ForkServer
 from ranksnap.node.job_folder import JobFolder
-from ranksnap.node.keeper_protocol import Orders, Reply, Request
+from ranksnap.node.keeper_protocol import Reply, Request
 
 R = TypeVar("R", bound=Record)
+
+_fork_server = ForkServer()
+prepare, spawn = _fork_server.start, _fork_server.spawn
 
 
 class KeeperGone(RanksnapError):
@@ -29,24 +30,6 @@ class KeeperGone(RanksnapError):
 def listen(folder: JobFolder) -> socket.socket:
     """The agent binds the keeper's socket, so a request can wait there while the keeper starts."""
     return wire.listen(folder.socket, 0o600)
-
-
-def spawn(orders: Orders) -> None:
-    inherited = [fd for fd in (orders.listener, orders.handle) if fd is not None]
-    with JobFolder.of(orders.stay.keeper).keeper_log.open("ab") as log:
-        keeper = subprocess.Popen(
-            [sys.executable, "-m", "ranksnap.node.keeper"],
-            stdin=subprocess.PIPE,
-            stdout=log,
-            stderr=log,
-            cwd="/",
-            pass_fds=inherited,
-            start_new_session=True,
-        )
-    # By a pipe, because the job's environment holds secrets. The thread also reaps the keeper.
-    threading.Thread(
-        target=keeper.communicate, args=(orders.model_dump_json().encode(),), daemon=True
-    ).start()
 
 
 @asynccontextmanager
