@@ -5,12 +5,13 @@ import hashlib
 from typing import TypeVar
 
 from ranksnap import paths
-from ranksnap.activities.durable import durable, progress
+from ranksnap.activities.durable import durable
 from ranksnap.activities.renewal import Renewals
+from ranksnap.activities.visibility import transfer_progress
 from ranksnap.model.bandwidth import ProbeAddress
 from ranksnap.model.errors import NotFound, RankLost, Refused, StepError
 from ranksnap.model.events import NewEvent, NodeLeft
-from ranksnap.model.manifest import NodeImage
+from ranksnap.model.manifest import NodeImage, Tree
 from ranksnap.model.record import Record
 from ranksnap.model.steps import (
     Call,
@@ -36,7 +37,7 @@ from ranksnap.model.steps import (
     Watched,
     WatchOrder,
 )
-from ranksnap.node import bandwidth, host, keepers
+from ranksnap.node import bandwidth, host, keepers, warm
 from ranksnap.node.agent import Agent
 from ranksnap.node.criu_images import saved_footprint
 from ranksnap.node.gpu import Staging
@@ -61,6 +62,7 @@ class Node:
 
     @durable
     async def preflight(self, call: Call, _: Nothing) -> Surveyed:
+        await asyncio.to_thread(warm.expire)
         here = await asyncio.to_thread(host.describe, self._settings)
         return await self._step(call, "preflight", here, Surveyed)
 
@@ -98,9 +100,10 @@ class Node:
         if order.paused:
             await self._demand_lease(call)
         footprint = await asyncio.to_thread(saved_footprint, paths.tools(), image)
-        tree = await self._store.upload(
-            attempt.operation, image.folder, progress(), job=attempt.job, node=node
-        )
+        async with transfer_progress(node) as progress:
+            tree = await self._store.upload(
+                attempt.operation, image.folder, progress, job=attempt.job, node=node
+            )
         if order.paused:
             await self._demand_lease(call)
         note = f"{tree.stored_bytes:,} of {tree.size:,} bytes were new"
@@ -110,6 +113,15 @@ class Node:
     @durable
     async def stop(self, call: Call, dismissal: Dismissal) -> Presence:
         return await self._dismiss(call, dismissal)
+
+    @durable
+    async def retire_image(self, call: Call, tree: Tree) -> Done:
+        """After a checkpoint or a restore that has succeeded."""
+        image = Image.of(call.attempt)
+        if self._settings.keep_warm_seconds:
+            await asyncio.to_thread(warm.keep, image, tree)
+        await asyncio.to_thread(image.remove)
+        return Done()
 
     # Its undos
 
@@ -155,14 +167,25 @@ class Node:
     @durable
     async def fetch(self, call: Call, placement: Placement) -> Done:
         attempt, saved, image = call.attempt, placement.image, Image.of(call.attempt)
+        kept = False
         if not JobFolder.of(call.keeper).path.exists():  # a repeat must not undo the keeper's edits
-            image.create()
-            Staging.receive(image.gpu, saved.tree.size if saved.footprint.gpu.ranks else 0)
-            await self._store.download(saved.tree, image.folder, progress())
+            kept = await self._download(saved, image)
         node, user = self._settings.node, saved.footprint.user
         stay = Stay(job=attempt.job, node=node, keeper=call.keeper, user=user, size=placement.size)
         self._agent.expect_restore(stay, attempt)
-        return await self._step(call, "prepare", placement, Done)
+        done = await self._step(call, "prepare", placement, Done)
+        notes = ("the image was kept warm" if kept else "", done.note)
+        return done.model_copy(update={"note": "; ".join(filter(None, notes))})
+
+    async def _download(self, saved: NodeImage, image: Image) -> bool:
+        """Whether the node still had it. Staging files that never left its memory are not read again."""
+        if not (kept := await asyncio.to_thread(warm.take, saved.tree, image)):
+            image.create()
+            Staging.receive(image.gpu, saved.tree.size if saved.footprint.gpu.ranks else 0)
+        trusted = image.gpu.name if kept and image.gpu.is_mount() else None
+        async with transfer_progress(self._settings.node) as progress:
+            await self._store.download(saved.tree, image.folder, progress, trusted=trusted)
+        return kept
 
     @durable
     async def restore(self, call: Call, nothing: Nothing) -> Revived:

@@ -30,9 +30,11 @@ class Renewals:
         self._tasks: dict[Call, asyncio.Task[None]] = {}
 
     def keep(self, call: Call) -> None:
-        if call not in self._tasks:
-            self._tasks[call] = asyncio.create_task(self._renew(call))
-            self._tasks[call].add_done_callback(lambda _: self._tasks.pop(call))
+        """Called for each step, which renews the lease by itself. So a run of short steps needs no query."""
+        if earlier := self._tasks.get(call):
+            earlier.cancel()
+        self._tasks[call] = task = asyncio.create_task(self._renew(call))
+        task.add_done_callback(lambda _: self._tasks.get(call) is task and self._tasks.pop(call))
 
     async def _renew(self, call: Call) -> None:
         attempt = call.attempt

@@ -2,6 +2,9 @@
 
 from typing import TYPE_CHECKING
 
+from temporalio import activity
+
+from ranksnap.activities import visibility
 from ranksnap.activities.durable import durable
 from ranksnap.model.errors import NotFound
 from ranksnap.model.events import NewEvent, NodeJoined, OperationRequested
@@ -29,7 +32,10 @@ class Server:
         position = await self._ledger.admit(event)
         job = await self._ledger.job(request.job)
         checkpoint = await self._choose(job, request.checkpoint) if request.kind == "restore" else None
-        return Admission(position=position, limits=self._limits, job=job, checkpoint=checkpoint)
+        indexed = await visibility.attributes_usable(activity.client())
+        return Admission(
+            position=position, limits=self._limits, job=job, checkpoint=checkpoint, indexed=indexed
+        )
 
     async def _choose(self, job: Job, asked: str | None) -> Checkpoint:
         if not (chosen := asked or job.checkpoint):

@@ -19,6 +19,7 @@ from ranksnap.model.errors import Refused, Unavailable
 from ranksnap.model.events import NewEvent
 from ranksnap.model.ids import check_name
 from ranksnap.model.steps import LaunchOrder
+from ranksnap.node import warm
 from ranksnap.node.agent import Agent
 from ranksnap.node.image import Image
 from ranksnap.node.job_folder import JobFolder
@@ -48,7 +49,9 @@ async def serve(settings: Settings) -> None:
         )
 
     with agent.listening() as listener:
-        await asyncio.gather(agent.serve(listener), keep_working(settings, store, worker), _tidy(client))
+        await asyncio.gather(
+            agent.serve(listener), keep_working(settings, store, worker), _tidy(client, settings)
+        )
 
 
 async def _report(client: Client, event: NewEvent) -> None:
@@ -83,11 +86,12 @@ async def _forward(client: Client, store: Store, node: str, remote: RemoteLaunch
         await store.delete_blobs(f"launches/{token}")
 
 
-async def _tidy(client: Client) -> None:
+async def _tidy(client: Client, settings: Settings) -> None:
     """Removes the images of operations that ended without reaching this node, and old logs."""
     while True:
         with suppress(Unavailable, OSError):
             await asyncio.to_thread(JobFolder.expire)
+            await asyncio.to_thread(warm.expire, settings.keep_warm_seconds)
             for image in Image.all():
                 if not await is_running(client, *image.job_and_operation):
                     await asyncio.to_thread(image.remove)

@@ -9,7 +9,7 @@ from ranksnap.model.bandwidth import Reading, Samples, combine, compare
 from ranksnap.model.errors import RanksnapError
 from ranksnap.model.events import BandwidthMeasured
 from ranksnap.model.steps import Done, Watched, WatchOrder
-from ranksnap.workflows.calls import Patience, on_node
+from ranksnap.workflows.calls import Patience
 from ranksnap.workflows.saga import Saga
 
 _SECONDS = 60.0
@@ -23,27 +23,28 @@ async def measure(saga: Saga, step: str) -> Reading:
     patience = Patience(limits.lease_seconds, min(limits.step_seconds, _SECONDS))
     nodes = list(saga.calls)
     servers = dict(zip(nodes[::2], [*nodes[1::2], nodes[0]], strict=False)) if len(nodes) > 1 else {}
-    started = workflow.now()
+    serving, started = set(servers.values()), workflow.now()
+    saga.operation.index.step(step)
     failures: dict[str, RanksnapError] = {}
 
     async def watch(node: str) -> Watched:
-        order = WatchOrder(serve_probe=node in servers.values())
-        try:
-            return await on_node(node, Node.sample_traffic, saga.calls[node], order, patience)
-        except RanksnapError as error:
-            failures[node] = error
-            return Watched(traffic=Samples(note=f"{node}: {error}"), probe=None)
+        order = WatchOrder(serve_probe=node in serving)
+        result = (await saga.call(node, Node.sample_traffic, order, patience)).result
+        if isinstance(result, RanksnapError):
+            failures[node] = result
+            return Watched(traffic=Samples(note=f"{node}: {result}"), probe=None)
+        return result
 
     watched = dict(zip(nodes, await asyncio.gather(*map(watch, nodes)), strict=True))
 
     async def probe(node: str) -> Samples:
         if node in failures or not (server := watched[servers[node]].probe):
             return Samples()
-        try:
-            return (await on_node(node, Node.probe, saga.calls[node], server, patience)).samples
-        except RanksnapError as error:
-            failures[node] = error
-            return Samples(note=f"{node}: {error}")
+        result = (await saga.call(node, Node.probe, server, patience)).result
+        if isinstance(result, RanksnapError):
+            failures[node] = result
+            return Samples(note=f"{node}: {result}")
+        return result.samples
 
     probes = await asyncio.gather(*map(probe, servers))
     for node in nodes:

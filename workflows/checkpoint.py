@@ -80,7 +80,7 @@ class Capture:
 
         await _quiesce(saga)
         drained = await saga.step(Node.drain, Nothing(), undo=Node.release_sends)
-        reports = DrainReports(reports=tuple(result.report for result in drained))
+        reports = DrainReports(reports=tuple(result.report for result in drained if result.report.ranks))
         if any(report.gpu_memory for report in reports.reports):
             # No node gives up its keys until all are sealed, and so know to wait for the new ones.
             saga.exchange_after = Node.cuda_restore
@@ -103,7 +103,7 @@ class Capture:
 
         if self._stop:
             await self._kill(saga, before)
-        await saga.drop_images()
+        await saga.retire_images(manifest)
         if not self._stop:
             await bandwidth.verify(saga, before)
         return manifest
@@ -123,6 +123,7 @@ class Capture:
         operation, request, started = self._operation, self._operation.request, workflow.now()
         limits = operation.admission.limits
         operation.check_cancelled()
+        operation.index.step("commit")
         manifest = Manifest(
             id=request.id, job=request.job, created=started, images=tuple(images), bandwidth=before
         )
@@ -142,6 +143,7 @@ class Capture:
             size=sum(image.tree.size for image in images),
             stored_bytes=sum(image.tree.stored_bytes for image in images),
         )
+        operation.index.set(checkpoint=checkpoint.id)
         operation.journal.step("commit", None, started, Done())
         operation.journal.add(CheckpointCommitted(checkpoint=checkpoint))
         operation.journal.flush()

@@ -57,13 +57,14 @@ class Journal:
         result: Done | RanksnapError,
         *,
         undo: bool = False,
+        ended: datetime | None = None,
     ) -> None:
         kind: Literal["step_completed", "step_skipped", "step_failed", "step_undone", "step_undo_failed"]
         if isinstance(result, RanksnapError):
             kind, result = "step_undo_failed" if undo else "step_failed", Done(note=str(result))
         else:
             kind = "step_undone" if undo else "step_skipped" if result.skipped else "step_completed"
-        seconds = (workflow.now() - started).total_seconds()
+        seconds = ((ended or workflow.now()) - started).total_seconds()
         details = {"note": result.note, "gpus": result.gpus}
         self.add(StepEnded(type=kind, step=step, node=node, started=started, seconds=seconds, **details))
 

@@ -38,6 +38,8 @@ class KillWorkflow(Operation):
 
 async def dismiss(saga: Saga, reason: Literal["stopped", "killed"], patience: Patience) -> list[str]:
     """Ends the job on every node, cancelled or not. Returns the nodes that did not confirm it."""
+    saga.operation.index.nodes(saga.calls)
+    saga.operation.index.step("stop")
     stops = (saga.attempt_on(node, Node.stop, Dismissal(reason=reason), patience) for node in saga.calls)
     silent = []
     for node, result in zip(saga.calls, await asyncio.gather(*stops), strict=True):

@@ -13,6 +13,8 @@ from ranksnap.model.events import OperationFinished, OperationRequested
 from ranksnap.model.operation import OperationRequest, Outcome
 from ranksnap.model.steps import Admission, Attempt
 from ranksnap.workflows.calls import Cancelled, on_server
+from ranksnap.workflows.console import Board, Index
+from ranksnap.workflows.fan_out import FanOut
 from ranksnap.workflows.journal import Journal
 
 
@@ -33,6 +35,9 @@ class Operation:
         """Whether a restored copy may have been let go, after which no lease would end it."""
         self.released: datetime | None = None
         """When a restored job began to run."""
+        self.index = Index()
+        self.board = Board()
+        self.fan_out = FanOut(self.board)
         self._attempts = 0
 
     @workflow.query(name=HOLDING_QUERY)
@@ -85,6 +90,9 @@ class Operation:
         try:
             requested = self.journal.event(OperationRequested(request=self.request))
             self.admission = await on_server(Server.admit, requested)
+            self.index.enabled = self.admission.indexed
+            restored = self.admission.checkpoint.id if self.admission.checkpoint else None
+            self.index.set(job=self.request.job, checkpoint=restored, outcome="running")
             await self.perform()
         except RanksnapError as error:
             undone = self.touched or isinstance(error, Cancelled)
@@ -94,6 +102,7 @@ class Operation:
         finished = OperationFinished(
             outcome=outcome, error=cause, warnings=warnings, pause_seconds=self.pause_seconds
         )
+        self.index.set(outcome=outcome)
         self.journal.add(finished)
         self.journal.flush()
         await workflow.wait_condition(lambda: self.journal.written)

@@ -77,7 +77,7 @@ async def restore(
         saga.loss_is_final = False
         await _bring_back(saga, manifest, gpu_map)
     operation.released = workflow.now()
-    await saga.drop_images()
+    await saga.retire_images(manifest)
     await bandwidth.verify(saga, manifest.bandwidth)
 
 

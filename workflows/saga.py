@@ -10,8 +10,10 @@ from temporalio import workflow
 from ranksnap.activities.durable import step_name
 from ranksnap.activities.node import Node
 from ranksnap.model.errors import NotQuiet, RankLost, RanksnapError, Refused, StepError, Unavailable
+from ranksnap.model.manifest import Manifest
 from ranksnap.model.steps import Call, Done, IdTables, Revived
-from ranksnap.workflows.calls import Cancelled, NodeStep, Patience, on_node
+from ranksnap.workflows import fan_out
+from ranksnap.workflows.calls import Cancelled, NodeStep, Patience
 from ranksnap.workflows.operation import Operation
 
 A = TypeVar("A")
@@ -42,6 +44,8 @@ class Saga:
 
     async def __aenter__(self) -> Self:
         self.operation.held = self.attempt.number
+        self.operation.index.retry()
+        self.operation.index.nodes(self.calls)
         return self
 
     async def __aexit__(
@@ -69,6 +73,8 @@ class Saga:
         """With an undo to run, the first failure ends the wait. With none, every reason is collected."""
         operation, limits = self.operation, self.attempt.limits
         operation.check_cancelled()
+        if arguments:
+            operation.index.step(step_name(step))
         if undo:
             self._undos.setdefault(step_name(step), undo)
             operation.touched = True
@@ -93,6 +99,7 @@ class Saga:
             )
         )
         if failed:
+            operation.index.failure(failed)
             error = combine(step_name(step), failed)
             raise error if self.loss_is_final or not isinstance(error, RankLost) else StepError(str(error))
         if len(results) < len(arguments):
@@ -103,30 +110,33 @@ class Saga:
         self, node: str, step: NodeStep[A, R], argument: A, patience: Patience, undoes: str | None = None
     ) -> R | RanksnapError:
         """Runs one step on one node, and journals how it ended."""
-        started = workflow.now()
-        result: R | RanksnapError
-        try:
-            result = await on_node(node, step, self.calls[node], argument, patience)
-        except RanksnapError as error:
-            result = error
-        self.operation.journal.step(undoes or step_name(step), node, started, result, undo=bool(undoes))
+        end = await self.call(node, step, argument, patience)
+        result, name = end.result, undoes or step_name(step)
+        self.operation.journal.step(name, node, end.started, result, undo=bool(undoes), ended=end.ended)
         if isinstance(result, Done):
             self.operation.warnings += result.warnings
         if seconds := getattr(result, "pause_seconds", None):
             self._pauses.append(seconds)
         return result
 
+    async def call(
+        self, node: str, step: NodeStep[A, R], argument: A, patience: Patience
+    ) -> fan_out.Ended[R]:
+        """Runs one step on one node."""
+        operation, call = self.operation, self.calls[node]
+        if len(self.calls) > fan_out.BATCH:
+            return await operation.fan_out.call(node, step, call, argument, patience)
+        return await fan_out.call_directly(operation.board, node, step, call, argument, patience)
+
     def settle(self) -> None:
         """The steps so far stand, or have been undone by a later one."""
         self._undos.clear()
 
-    async def drop_images(self) -> None:
+    async def retire_images(self, manifest: Manifest) -> None:
         """Frees the nodes' disks. An agent that misses this does it when it next tidies up."""
         patience = Patience.step(self.attempt.limits)
-        drops = (
-            on_node(node, Node.drop_image, call, IdTables(), patience) for node, call in self.calls.items()
-        )
-        await asyncio.gather(*drops, return_exceptions=True)
+        images = zip(self.calls, manifest.images, strict=True)
+        await asyncio.gather(*(self.call(node, Node.retire_image, i.tree, patience) for node, i in images))
 
     async def _compensate(self) -> list[str]:
         """Each node goes at its own pace, so that one which is gone does not keep the others paused."""

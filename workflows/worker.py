@@ -12,6 +12,7 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 from ranksnap.activities.connection import SERVER_QUEUE, ByReference, keep_working
 from ranksnap.activities.durable import activities_of
 from ranksnap.activities.server import Server
+from ranksnap.activities.visibility import register_attributes
 from ranksnap.ledger import Ledger
 from ranksnap.model.errors import RanksnapError
 from ranksnap.model.events import NewEvent, OperationFinished
@@ -21,6 +22,7 @@ from ranksnap.storage import Store
 from ranksnap.workflows import housekeeping
 from ranksnap.workflows.checkpoint import CheckpointWorkflow
 from ranksnap.workflows.client import answered, is_running
+from ranksnap.workflows.fan_out import FanOutWorkflow
 from ranksnap.workflows.kill import KillWorkflow
 from ranksnap.workflows.migrate import MigrateWorkflow
 from ranksnap.workflows.restore import RestoreWorkflow
@@ -28,7 +30,7 @@ from ranksnap.workflows.restore import RestoreWorkflow
 log = logging.getLogger(__name__)
 
 WORKFLOWS = (
-    *(CheckpointWorkflow, RestoreWorkflow, MigrateWorkflow, KillWorkflow),
+    *(CheckpointWorkflow, RestoreWorkflow, MigrateWorkflow, KillWorkflow, FanOutWorkflow),
     *(housekeeping.ReportWorkflow, housekeeping.RemoveWorkflow, housekeeping.DropWorkflow),
     *(housekeeping.LogsWorkflow, housekeeping.LaunchWorkflow),
 )
@@ -51,8 +53,18 @@ async def serve(client: Client, ledger: Ledger, store: Store, settings: Settings
 
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(keep_working(settings, store, worker))
+        tasks.create_task(_register(client))
         tasks.create_task(_reconcile(client, ledger))
         tasks.create_task(_expire(ByReference(store)))
+
+
+async def _register(client: Client) -> None:
+    while True:
+        with suppress(RanksnapError):
+            async with answered(client):
+                await client.service_client.check_health()
+                return await register_attributes(client)
+        await asyncio.sleep(1)
 
 
 async def _expire(values: ByReference) -> None:

@@ -32,6 +32,8 @@ class Admission(Record):
     job: Job
     checkpoint: Checkpoint | None
     """For a restore: what it restores."""
+    indexed: bool = False
+    """Whether Temporal knows ranksnap's search attributes."""
 
 
 class Attempt(Record):

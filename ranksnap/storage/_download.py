@@ -35,12 +35,14 @@ class _Damaged(Exception):
         self.extent, self.fault = extent, fault
 
 
-async def download(objects: Objects, tree: Tree, folder: Path, progress: Callable[[int], None]) -> None:
+async def download(
+    objects: Objects, tree: Tree, folder: Path, progress: Callable[[int], None], trusted: str | None
+) -> None:
     data = await objects.get(_layout.tree(tree.digest))
     async with _tasks.threads() as threads:
         index = await threads.run(_index.decode, data, tree.digest)
-        target = await threads.run(_Target, folder, index)
-        done = sum(size for _, size in index.files) - int(index.extents["length"].sum())
+        target = await threads.run(_Target, folder, index, trusted)
+        done = sum(size for _, size in index.files) - int(target.extents["length"].sum())
 
         async def clear(gap: tuple[int, int, int]) -> None:
             await threads.run(target.clear, *gap)
@@ -63,7 +65,7 @@ async def download(objects: Objects, tree: Tree, folder: Path, progress: Callabl
         await _tasks.each(await threads.run(target.gaps), clear)
         progress(done)
         try:
-            await _tasks.each(await threads.run(_by_pack, index.extents), fill)
+            await _tasks.each(await threads.run(_by_pack, target.extents), fill)
         except _Damaged as damage:
             raise await _reported(objects, index, damage) from None
 
@@ -92,18 +94,20 @@ def _by_pack(extents: Extents) -> list[Extents]:
 class _Target:
     """The image's files. What they hold already is the node's cache: it is checked, and kept if right."""
 
-    def __init__(self, root: Path, index: Index) -> None:
-        self._extents = index.extents
+    def __init__(self, root: Path, index: Index, trusted: str | None) -> None:
         _image.make_folders(root, index.folders)
         made = [_image.make_file(root, name, size) for name, size in index.files]
         self._files = [file for file, _ in made]
         self.reused = {number for number, (_, had_contents) in enumerate(made) if had_contents}
+        right = [n for n in self.reused if trusted and self._files[n].name.startswith(f"{trusted}/")]
+        self.reused.difference_update(right)
+        self.extents = index.extents[~np.isin(index.extents["file"], right)] if right else index.extents
 
     def gaps(self) -> list[tuple[int, int, int]]:
         """File, start and end of what must be zero, and may not be."""
         gaps = []
         for number in self.reused:
-            own = self._extents[self._extents["file"] == number]
+            own = self.extents[self.extents["file"] == number]
             starts = [0, *(own["offset"] + own["length"]).tolist()]
             ends = [*own["offset"].tolist(), self._files[number].size]
             for start, end in zip(starts, ends, strict=True):

@@ -44,12 +44,22 @@ class Store:
 
         return await upload(self._objects, checkpoint, folder, job, node, progress or _ignore)
 
-    async def download(self, tree: Tree, folder: Path, progress: Callable[[int], None] | None = None) -> None:
-        """Write an image into a folder, verified. Chunks that its files already hold are not fetched."""
+    async def download(
+        self,
+        tree: Tree,
+        folder: Path,
+        progress: Callable[[int], None] | None = None,
+        *,
+        trusted: str | None = None,
+    ) -> None:
+        """Write an image into a folder, verified. Chunks that its files already hold are not fetched.
+
+        The files that exist in the image's subfolder `trusted` are taken to be right, and are not read.
+        """
         await _load("_download")
         from ranksnap.storage._download import download
 
-        await download(self._objects, tree, folder, progress or _ignore)
+        await download(self._objects, tree, folder, progress or _ignore, trusted)
 
     async def commit(self, manifest: Manifest) -> str:
         """Make the checkpoint exist, and return the digest that the ledger must keep."""
