@@ -132,7 +132,7 @@ def test_a_restarted_agent_finds_its_jobs_and_reports_those_that_ended_meanwhile
     folder = lab.home / "nodes/n4/jobs" / orphaned.api.job(orphaned.name).members[0].keeper
     (keeper,) = (
         pid
-        for pid in processes.children(lab.state["nodes"][3]["agent_pid"])
+        for pid in processes.descendants(lab.state["nodes"][3]["agent_pid"])
         if (1, str(folder / "keeper.log")) in processes.descriptors(pid)
     )
     its_processes = processes.descendants(keeper)
