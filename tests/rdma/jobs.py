@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.cluster import wait_until
+from tests.exchange import api
 
 _SOURCES = Path(__file__).parent / "programs"
 _BUILDS = {
@@ -67,6 +68,7 @@ class Job:
     def __init__(self, lab, programs, commands, environment=""):
         self.lab = lab
         self.name = f"rdma-{uuid.uuid4().hex[:8]}"
+        self._api = api(lab)
         self._commands = commands
         self._finish = lab.share / f"{self.name}.finish"
         self._preamble = f"export PATH={programs}:$PATH FINISH={self._finish} {environment}; . steps.sh"
@@ -83,13 +85,14 @@ class Job:
     def start(self):
         sides = max(map(len, self._commands.values()))
         self.lab.start(self.name, {f"n{side + 1}": self._script(side) for side in range(sides)})
+        wait_until(lambda: self.name in (job.name for job in self._api.jobs()), "the job to be recorded")
 
     def on_both(self, script):
         with ThreadPoolExecutor(2) as pool:
             return list(pool.map(lambda node: self.lab.exec(node, "sh", "-c", script).stdout, ("n1", "n2")))
 
     def log(self):
-        log = self.lab.logs(self.name)
+        log = "".join(node.text for node in self._api.logs(self.name))
         assert not re.search(r"FAILED|exited with [1-9]", log), _without_counts(log)
         return log
 

@@ -9,14 +9,22 @@ from tests.rdma.jobs import SWAPPED, own
 pytestmark = pytest.mark.root
 
 
-def test_nothing_is_lost_repeated_or_reordered_over_five_restores(start, programs):
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    "moves",
+    [
+        pytest.param([(), SWAPPED], id="two"),
+        pytest.param([(), SWAPPED, (), (), ()], id="five", marks=pytest.mark.full),
+    ],
+)
+def test_nothing_is_lost_repeated_or_reordered_over_restores_in_a_row(start, programs, moves):
     """With it run a program that works as NCCL does, and one whose rdma_cm listener keeps accepting."""
     commands = {name: own(name, 7001 + n) for n, name in enumerate(("sequence", "like_nccl", "cm_echo"))}
     job = start(commands, environment=f"FAKE_CUDA={programs}/libcuda.so.1")
     job.wait_for_progress(6)
     # The "GPU memory" is registered again, under new keys, while the job keeps running.
     job.checkpoint()
-    for options in ((), SWAPPED, (), (), ()):
+    for options in moves:
         job.wait_for_progress(6)
         job.stop()
         job.restore(*options)
