@@ -1,20 +1,22 @@
 """The connection to Temporal, and the names of the task queues."""
 
 import asyncio
+import codecs
 import dataclasses
 import hashlib
 import logging
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
+from pathlib import Path
 
 from temporalio.api.common.v1 import Payload
-from temporalio.client import Client
+from temporalio.client import Client, TLSConfig
 from temporalio.contrib.opentelemetry import TracingInterceptor
 from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.converter import PayloadCodec
 from temporalio.worker import Worker
 
-from ranksnap.model.errors import StepError
+from ranksnap.model.errors import BadUsage, StepError
 from ranksnap.settings import Settings
 from ranksnap.storage import Store
 
@@ -69,6 +71,40 @@ def _shelf(month: int) -> str:
     return f"payloads/{month // 12}-{month % 12 + 1:02}"
 
 
+def _tls(settings: Settings) -> TLSConfig | bool:
+    """The files are read for each connection, so one that is made again finds a renewed certificate."""
+    for_tls = (settings.temporal_ca, settings.temporal_certificate, settings.temporal_server_name)
+    if settings.temporal_key and not settings.temporal_certificate:
+        raise BadUsage("temporal_key is set, but not temporal_certificate. Set both, or neither.")
+    if settings.temporal_tls is False and any(for_tls):
+        raise BadUsage(
+            "temporal_tls is false, but a certificate or a server name is set. Remove one of them."
+        )
+    if settings.temporal_tls is False or not (
+        settings.temporal_tls or settings.temporal_api_key or any(for_tls)
+    ):
+        return False
+    key = settings.temporal_key or settings.temporal_certificate
+    return TLSConfig(
+        server_root_ca_cert=_pem("temporal_ca", settings.temporal_ca, "CERTIFICATE"),
+        client_cert=_pem("temporal_certificate", settings.temporal_certificate, "CERTIFICATE"),
+        client_private_key=_pem("temporal_key", key, "PRIVATE KEY"),
+        domain=settings.temporal_server_name,
+    )
+
+
+def _pem(setting: str, file: Path | None, kind: str) -> bytes | None:
+    if file is None:
+        return None
+    try:
+        data = file.read_bytes().removeprefix(codecs.BOM_UTF8)
+    except OSError as error:
+        raise BadUsage(f"cannot read {setting}, {file}: {error.strerror}.") from None
+    if f"{kind}-----".encode() not in data or b"ENCRYPTED" in data:
+        raise BadUsage(f"{file} holds no {kind.lower()}. Set {setting} to a PEM file with no passphrase.")
+    return data
+
+
 async def connect(settings: Settings, store: Store, *, lazy: bool = True) -> Client:
     """A lazy client returns at once, and connects when it is first used."""
     return await Client.connect(
@@ -76,6 +112,8 @@ async def connect(settings: Settings, store: Store, *, lazy: bool = True) -> Cli
         namespace=settings.temporal_namespace,
         data_converter=dataclasses.replace(pydantic_data_converter, payload_codec=ByReference(store)),
         interceptors=[TracingInterceptor()],
+        tls=_tls(settings),
+        api_key=settings.temporal_api_key,
         lazy=lazy,
     )
 

@@ -35,7 +35,7 @@ def durable(function: Callable[P, Coroutine[Any, Any, R]]) -> Callable[P, Corout
             return await function(*args, **kwargs)
         except RanksnapError as error:
             again = isinstance(error, Unavailable)
-            log.warning("%s: %s", step_name(function), error)
+            log.warning("%s: %s", step_name(function), error, extra={"workflow": activity.info().workflow_id})
             expected = ApplicationErrorCategory.BENIGN  # which keeps a traceback out of the log
             raise ApplicationError(
                 str(error), type=type(error).__name__, non_retryable=not again, category=expected

@@ -4,7 +4,8 @@ import asyncio
 import hashlib
 from typing import TypeVar
 
-from ranksnap import paths
+from ranksnap import paths, release
+from ranksnap.activities.criu_logs import criu_log_kept
 from ranksnap.activities.durable import durable
 from ranksnap.activities.renewal import Renewals
 from ranksnap.activities.visibility import transfer_progress
@@ -62,6 +63,7 @@ class Node:
 
     @durable
     async def preflight(self, call: Call, _: Nothing) -> Surveyed:
+        self._demand_release(call)
         await asyncio.to_thread(warm.expire)
         here = await asyncio.to_thread(host.describe, self._settings)
         return await self._step(call, "preflight", here, Surveyed)
@@ -84,7 +86,7 @@ class Node:
 
     @durable
     async def dump(self, call: Call, nothing: Nothing) -> Done:
-        return await self._step(call, "dump", nothing, Done)
+        return await self._criu_step(call, "dump", nothing, Done)
 
     @durable
     async def reregister(self, call: Call, nothing: Nothing) -> Revived:
@@ -107,7 +109,8 @@ class Node:
         if order.paused:
             await self._demand_lease(call)
         note = f"{tree.stored_bytes:,} of {tree.size:,} bytes were new"
-        saved = NodeImage(node=node, tree=tree, footprint=footprint)
+        index = JobFolder.of(call.keeper).stay().index
+        saved = NodeImage(node=node, tree=tree, footprint=footprint, index=index)
         return Uploaded(image=saved, closing=image.read().closing, note=note)
 
     @durable
@@ -158,11 +161,13 @@ class Node:
 
     @durable
     async def check_target(self, call: Call, target: Target) -> TargetChecked:
+        self._demand_release(call)
         stays = (folder.stay() for folder in JobFolder.running())
         if any(stay.job == call.attempt.job and stay.keeper != target.replaces for stay in stays):
             raise Refused(f"job {call.attempt.job} is running on {self._settings.node}. Stop it first.")
         leaving = (await self._census(target.replaces)).processes if target.replaces else ()
-        return await asyncio.to_thread(host.check_target, self._settings, target, [p.pid for p in leaving])
+        pids, caller = [process.pid for process in leaving], self._agent.waiting.caller(call.keeper)
+        return await asyncio.to_thread(host.check_target, self._settings, target, pids, caller)
 
     @durable
     async def fetch(self, call: Call, placement: Placement) -> Done:
@@ -170,9 +175,15 @@ class Node:
         kept = False
         if not JobFolder.of(call.keeper).path.exists():  # a repeat must not undo the keeper's edits
             kept = await self._download(saved, image)
-        node, user = self._settings.node, saved.footprint.user
-        stay = Stay(job=attempt.job, node=node, keeper=call.keeper, user=user, size=placement.size)
-        self._agent.expect_restore(stay, attempt)
+        stay = Stay(
+            job=attempt.job,
+            node=self._settings.node,
+            keeper=call.keeper,
+            user=saved.footprint.user,
+            size=placement.size,
+            index=saved.index,
+        )
+        self._agent.expect_restore(stay, attempt, placement)
         done = await self._step(call, "prepare", placement, Done)
         notes = ("the image was kept warm" if kept else "", done.note)
         return done.model_copy(update={"note": "; ".join(filter(None, notes))})
@@ -189,7 +200,7 @@ class Node:
 
     @durable
     async def restore(self, call: Call, nothing: Nothing) -> Revived:
-        return await self._step(call, "restore", nothing, Revived)
+        return await self._criu_step(call, "restore", nothing, Revived)
 
     @durable
     async def connect(self, call: Call, tables: IdTables) -> Done:
@@ -236,12 +247,20 @@ class Node:
             raise StepError("the command was altered in the store")
         await self._agent.launch_for(RemoteLaunch.model_validate_json(data))
 
+    def _demand_release(self, call: Call) -> None:
+        release.RUNNING.demand_server(call.attempt.limits.server, f"the agent on {self._settings.node}")
+
     async def _step(self, call: Call, verb: str, argument: Record | None, result: type[R]) -> R:
         self._renewals.keep(call)
         try:
             return await keepers.ask(call.keeper, verb, result, call.attempt, argument)
         except keepers.KeeperGone as gone:
             raise _explain(self._departure(call, gone)) from None
+
+    async def _criu_step(self, call: Call, verb: str, argument: Record, result: type[R]) -> R:
+        log = JobFolder.of(call.keeper).criu_log
+        async with criu_log_kept(self._store, log, call.attempt.operation, self._settings.node, verb):
+            return await self._step(call, verb, argument, result)
 
     async def _demand_lease(self, call: Call) -> None:
         await self._step(call, "confirm", Nothing(), Done)

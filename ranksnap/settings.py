@@ -1,10 +1,15 @@
-"""Settings, from `RANKSNAP_*` variables first and then from the file that `ranksnap up` writes."""
+"""Settings, from `RANKSNAP_*` variables first and then from the file that `ranksnap up` writes.
 
+By the time that they are loaded, the command line has turned the settings file into such variables.
+"""
+
+import difflib
 import socket
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, ValidationError
+from pydantic import BeforeValidator, Field, ValidationError
 from pydantic_settings import (
     BaseSettings,
     JsonConfigSettingsSource,
@@ -12,8 +17,15 @@ from pydantic_settings import (
     SettingsConfigDict,
 )
 
-from ranksnap import paths
+from ranksnap import paths, settings_file
 from ranksnap.model.errors import BadUsage
+
+SECRETS = (
+    *("token", "database", "temporal_api_key"),
+    *("aws_secret_access_key", "aws_session_token", "otel_exporter_otlp_headers"),
+)
+_YEAR = 365 * 86_400
+_Seconds = Annotated[float, Field(gt=0, le=_YEAR)]
 
 
 def endpoints_file() -> Path:
@@ -29,11 +41,19 @@ class Settings(BaseSettings):
     token: str | None = None
     database: str | None = None
     """A `postgresql://` URL. Only the server has it."""
+    store: str = Field(default_factory=lambda: str(paths.home() / "store"))
+    """A folder, or a URL such as `s3://bucket/prefix`."""
+
     temporal: str = "127.0.0.1:7233"
     temporal_namespace: str = "default"
     temporal_ui: str | None = None
-    store: str = Field(default_factory=lambda: str(paths.home() / "store"))
-    """A folder, or a URL such as `s3://bucket/prefix`."""
+    temporal_tls: bool | None = None
+    """By default, on if any of the five below is set."""
+    temporal_ca: Path | None = None
+    temporal_certificate: Path | None = None
+    temporal_key: Path | None = None
+    temporal_server_name: str | None = None
+    temporal_api_key: str | None = None
 
     node: str = Field(default_factory=socket.gethostname)
     node_address: str | None = None
@@ -43,17 +63,17 @@ class Settings(BaseSettings):
     keep_warm_seconds: float = Field(default=0, ge=0)
     """How long a node keeps its newest image, GPU staging files included, for a fast restore there."""
 
-    lease_seconds: float = Field(default=15.0, gt=0)
-    gpu_lock_seconds: float = Field(default=10.0, gt=0)
-    drain_seconds: float = Field(default=10.0, gt=0)
-    step_seconds: float = Field(default=600.0, gt=0)
+    lease_seconds: _Seconds = 15.0
+    gpu_lock_seconds: _Seconds = 10.0
+    drain_seconds: _Seconds = 10.0
+    step_seconds: _Seconds = 600.0
     """The deadline of each step inside the pause."""
-    transfer_seconds: float = Field(default=7200.0, gt=0)
+    transfer_seconds: _Seconds = 7200.0
     """The deadline of an upload or a download."""
     degraded_below: float = Field(default=0.9, gt=0, le=1)
-    retention_seconds: float = Field(default=300.0, gt=0, allow_inf_nan=False)
+    retention_seconds: _Seconds = 300.0
     """How often a server looks for checkpoints that a retention policy no longer keeps."""
-    log_format: Literal["auto", "json", "text"] = "auto"
+    log_format: Annotated[Literal["auto", "json", "text"], BeforeValidator(str.lower)] = "auto"
     """`auto` is text on a terminal, and else JSON."""
 
     @classmethod
@@ -68,9 +88,37 @@ class Settings(BaseSettings):
         return init_settings, env_settings, JsonConfigSettingsSource(settings_cls, endpoints_file())
 
 
+KEYS = (
+    *Settings.model_fields,
+    *("listen", "tls_certificate", "tls_key"),  # options of `ranksnap server`
+    *("home", "cache", "tools", "node_dir", "debian_mirror"),
+    *settings_file.FOREIGN,
+)
+"""All that the settings file may hold."""
+
+
+def nearest_key(written: str, likeness: float = 0.6) -> str | None:
+    close = difflib.get_close_matches(written[:100], KEYS, n=1, cutoff=likeness)
+    return next(iter(close), None)
+
+
+def check_keys(entries: Mapping[str, settings_file.Entry]) -> None:
+    for key, entry in entries.items():
+        if key not in KEYS:
+            longer = next((known for known in KEYS if known.startswith(f"{key}_")), None)
+            meant = longer or nearest_key(key)
+            remedy = f"Did you mean {meant}?" if meant else "See docs/settings.md."
+            raise BadUsage(f"{entry.place}: there is no setting {key[:40]!r}. {remedy}")
+
+
 def load() -> Settings:
     try:
         return Settings()
     except ValidationError as error:
-        faults = (f"RANKSNAP_{str(e['loc'][0]).upper()}: {e['msg']}" for e in error.errors())
+        faults = (f"{_origin(str(fault['loc'][0]))}: {fault['msg']}" for fault in error.errors())
         raise BadUsage("bad setting " + "; ".join(faults)) from None
+
+
+def _origin(key: str) -> str:
+    entry = settings_file.adopted.get(key)
+    return f"{key} in {entry.place}" if entry else settings_file.variable(key)

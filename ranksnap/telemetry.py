@@ -1,4 +1,4 @@
-"""Traces. They are sent by OTLP where the standard `OTEL_*` variables ask for it.
+"""Traces, and what metrics share with them. Both are sent by OTLP where `OTEL_*` asks for it.
 
 OpenTelemetry is imported only when it is needed, since most commands never export.
 """
@@ -8,37 +8,51 @@ import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.resources import Resource
+
+Signal = Literal["TRACES", "METRICS"]
 
 _EXPORT_SECONDS = 3
 
 
-def exporting() -> bool:
+def exporting(signal: Signal = "TRACES") -> bool:
     setting = os.environ.get
     if setting("OTEL_SDK_DISABLED", "").lower() == "true":
         return False
-    if chosen := setting("OTEL_TRACES_EXPORTER"):
+    if chosen := setting(f"OTEL_{signal}_EXPORTER"):
         return "otlp" in map(str.strip, chosen.split(","))
-    return bool(setting("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") or setting("OTEL_EXPORTER_OTLP_ENDPOINT"))
+    return bool(_otlp_setting(signal, "ENDPOINT"))
 
 
-def configure(service_name: str) -> None:
+def export_timeout(signal: Signal) -> float | None:
+    """Unless the user has chosen one: a collector that is down must not hold up an exit for long."""
+    if _otlp_setting(signal, "PROTOCOL") not in (None, "http/protobuf"):
+        logging.getLogger(__name__).warning(
+            "%s are sent as http/protobuf, whatever OTEL_* names", signal.lower()
+        )
+    return None if _otlp_setting(signal, "TIMEOUT") else _EXPORT_SECONDS
+
+
+def configure(service_name: str, node: str | None = None) -> "Resource":
     """Call once in each process. From then on spans have ids, whether or not they are exported."""
     from opentelemetry import trace
     from opentelemetry.sdk.resources import OTELResourceDetector, Resource
     from opentelemetry.sdk.trace import TracerProvider
 
-    resource = Resource.create({"service.name": service_name}).merge(OTELResourceDetector().detect())
+    attributes = {"service.name": service_name} | ({"ranksnap.node": node} if node else {})
+    resource = Resource.create(attributes).merge(OTELResourceDetector().detect())
     provider = TracerProvider(resource=resource)
     if exporting():
         from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-        if _otlp_setting("PROTOCOL") not in (None, "http/protobuf"):
-            logging.getLogger(__name__).warning("traces are sent as http/protobuf, whatever OTEL_* names")
-        # A collector that is down must not hold up a command's exit for long.
-        exporter = OTLPSpanExporter(timeout=None if _otlp_setting("TIMEOUT") else _EXPORT_SECONDS)
+        exporter = OTLPSpanExporter(timeout=export_timeout("TRACES"))
         provider.add_span_processor(BatchSpanProcessor(exporter))
     trace.set_tracer_provider(provider)
+    return resource
 
 
 def trace_id() -> str:
@@ -66,5 +80,7 @@ def command_span(name: str) -> Iterator[dict[str, str]]:
         yield headers
 
 
-def _otlp_setting(name: str) -> str | None:
-    return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}")
+def _otlp_setting(signal: Signal, name: str) -> str | None:
+    return os.environ.get(f"OTEL_EXPORTER_OTLP_{signal}_{name}") or os.environ.get(
+        f"OTEL_EXPORTER_OTLP_{name}"
+    )

@@ -3,7 +3,9 @@
 import asyncio
 import os
 import secrets
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import asyncpg
 import pytest
@@ -121,3 +123,12 @@ def new_cluster(tmp_path_factory, tools):
     yield make
     for cluster in made:
         cluster.down()
+
+
+@pytest.fixture(scope="session")
+def portable():
+    """What `ranksnap setup --portable` writes, where any user can reach it."""
+    with tempfile.TemporaryDirectory(prefix="ranksnap-portable-") as folder:
+        os.chmod(folder, 0o755)
+        Cluster(folder).ranksnap("setup", "--portable", Path(folder, "ranksnap"))
+        yield Path(folder, "ranksnap")

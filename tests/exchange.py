@@ -1,6 +1,9 @@
 """A two-rank job of `jobs/exchange.py` in a lab, and the operations on it, through the API."""
 
+import os
 import secrets
+import signal
+from contextlib import contextmanager
 from pathlib import Path
 
 from ranksnap.api import schemas
@@ -22,6 +25,17 @@ def patiently(call):
         return call()
     except Unavailable:
         return None
+
+
+@contextmanager
+def stalled(lab, node):
+    """The node's agent is stopped meanwhile."""
+    pid = next(entry["agent_pid"] for entry in lab.state["nodes"] if entry["name"] == node)
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
 
 
 class LabJob:

@@ -12,7 +12,6 @@ from temporalio.exceptions import ActivityError, ApplicationError, CancelledErro
 from ranksnap.activities.connection import SERVER_QUEUE, node_queue
 from ranksnap.activities.durable import step_name
 from ranksnap.activities.node import Node
-from ranksnap.activities.server import Server
 from ranksnap.model import errors
 from ranksnap.model.errors import RanksnapError, StepError
 from ranksnap.model.steps import Call, Limits
@@ -92,7 +91,7 @@ async def errand(node: str, action: Callable[[Node, A], Coroutine[Any, Any, R]],
 
 
 async def on_server(
-    action: Callable[[Server, A], Coroutine[Any, Any, R]], argument: A, tries: int = 0, seconds: float = 3600
+    action: Callable[[Any, A], Coroutine[Any, Any, R]], argument: A, tries: int = 0, seconds: float = 3600
 ) -> R:
     """By default it is tried until the ledger or the store answers."""
     try:

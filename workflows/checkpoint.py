@@ -73,21 +73,8 @@ class Capture:
         footprints = await self._preflight(saga)
         if self._operation.request.dry_run:
             return None
-        if any(footprint.gpu.ranks for footprint in footprints):
-            await saga.step(Node.stage, Nothing(), undo=Node.drop_image)
-        journal.flush()
-        before = self._before = self._before or await bandwidth.measure(saga, "baseline")
-
-        await _quiesce(saga)
-        drained = await saga.step(Node.drain, Nothing(), undo=Node.release_sends)
-        reports = DrainReports(reports=tuple(result.report for result in drained if result.report.ranks))
-        if any(report.gpu_memory for report in reports.reports):
-            # No node gives up its keys until all are sealed, and so know to wait for the new ones.
-            saga.exchange_after = Node.cuda_restore
-            await saga.step(
-                Node.cuda_checkpoint, reports.model_copy(update={"seal_only": True}), undo=Node.cuda_restore
-            )
-        await saga.step(Node.cuda_checkpoint, reports, undo=Node.cuda_restore)
+        files_only = self._operation.request.files_only
+        before = Reading() if files_only else await self._bring_to_rest(saga, footprints)
         await saga.step(Node.dump, Nothing(), undo=Node.thaw)
         if not self._stop:
             await _resume(saga)
@@ -104,9 +91,28 @@ class Capture:
         if self._stop:
             await self._kill(saga, before)
         await saga.retire_images(manifest)
-        if not self._stop:
+        if not (self._stop or files_only):
             await bandwidth.verify(saga, before)
         return manifest
+
+    async def _bring_to_rest(self, saga: Saga, footprints: Sequence[Footprint]) -> Reading:
+        """Returns the bandwidth from before."""
+        if any(footprint.gpu.ranks for footprint in footprints):
+            await saga.step(Node.stage, Nothing(), undo=Node.drop_image)
+        self._operation.journal.flush()
+        self._before = self._before or await bandwidth.measure(saga, "baseline")
+
+        await _quiesce(saga)
+        drained = await saga.step(Node.drain, Nothing(), undo=Node.release_sends)
+        reports = DrainReports(reports=tuple(result.report for result in drained if result.report.ranks))
+        if any(report.gpu_memory for report in reports.reports):
+            # No node gives up its keys until all are sealed, and so know to wait for the new ones.
+            saga.exchange_after = Node.cuda_restore
+            await saga.step(
+                Node.cuda_checkpoint, reports.model_copy(update={"seal_only": True}), undo=Node.cuda_restore
+            )
+        await saga.step(Node.cuda_checkpoint, reports, undo=Node.cuda_restore)
+        return self._before
 
     async def _preflight(self, saga: Saga) -> list[Footprint]:
         try:
@@ -142,6 +148,7 @@ class Capture:
             digest=digest,
             size=sum(image.tree.size for image in images),
             stored_bytes=sum(image.tree.stored_bytes for image in images),
+            files_only=request.files_only,
         )
         operation.index.set(checkpoint=checkpoint.id)
         operation.journal.step("commit", None, started, Done())

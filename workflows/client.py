@@ -75,10 +75,16 @@ class Operations:
         async with answered(self._client):
             await self._client.get_workflow_handle(workflow_id(job, id)).cancel()
 
-    async def remove(self, checkpoint: Checkpoint, actor: str) -> None:
+    async def remove(self, checkpoint: Checkpoint, actor: str, trace_id: str | None = None) -> None:
         body = CheckpointRemoved(checkpoint=checkpoint.id)
-        key = f"{checkpoint.id}/removed"
-        event = NewEvent(key=key, job=checkpoint.job, time=datetime.now(UTC), actor=actor, body=body)
+        event = NewEvent(
+            key=body.key,
+            job=checkpoint.job,
+            time=datetime.now(UTC),
+            actor=actor,
+            trace_id=trace_id,
+            body=body,
+        )
         name = f"{workflow_id(checkpoint.job, checkpoint.id)}/remove-{secrets.token_hex(4)}"
         async with answered(self._client):
             handle = await self._client.start_workflow(

@@ -19,7 +19,7 @@ _JOIN_TRIES = 4
 _DROP_SECONDS = 5.0
 
 
-def _failure(error: RanksnapError) -> ApplicationError:
+def failure(error: RanksnapError) -> ApplicationError:
     return ApplicationError(str(error), type=type(error).__name__, non_retryable=True)
 
 
@@ -34,7 +34,7 @@ class ReportWorkflow:
                 return await on_server(Server.record_report, event)
             except RanksnapError as error:
                 if not (tries_left and isinstance(error, Refused)):
-                    raise _failure(error) from None
+                    raise failure(error) from None
             await workflow.sleep(0.5)  # the end of the job's last copy may be on its way
         return None
 
@@ -48,7 +48,7 @@ class RemoveWorkflow:
             await on_server(Server.record_removal, event)
             await _drop(event.job, event.body.checkpoint, patience=60)
         except RanksnapError as error:
-            raise _failure(error) from None
+            raise failure(error) from None
 
 
 @workflow.defn(name="drop")
@@ -60,7 +60,7 @@ class DropWorkflow:
         try:
             await on_server(Server.drop, checkpoint)
         except RanksnapError as error:
-            raise _failure(error) from None
+            raise failure(error) from None
 
 
 def drop_id(job: str, checkpoint: str) -> str:
@@ -104,4 +104,4 @@ class LaunchWorkflow:
         try:
             await errand(order.node, Node.launch, order)
         except RanksnapError as error:
-            raise _failure(error) from None
+            raise failure(error) from None

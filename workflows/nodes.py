@@ -57,6 +57,7 @@ class SurveyWorkflow:
                 task_queue=node_queue(node),
                 schedule_to_start_timeout=timedelta(seconds=_ANSWER_SECONDS),
                 start_to_close_timeout=timedelta(seconds=_DESCRIBE_SECONDS),
+                heartbeat_timeout=timedelta(seconds=_ANSWER_SECONDS),
                 retry_policy=RetryPolicy(maximum_attempts=1),
             )
         except ActivityError as error:

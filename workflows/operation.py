@@ -54,6 +54,7 @@ class Operation:
             number=self._attempts,
             limits=self.admission.limits,
             max_pause_seconds=max_pause_seconds,
+            files_only=self.request.files_only,
         )
 
     def check_cancelled(self) -> None:

@@ -72,13 +72,17 @@ async def restore(
     operation: Operation, manifest: Manifest, node_map: Mapping[str, str], gpu_map: Mapping[str, str]
 ) -> None:
     targets = choose_targets([image.node for image in manifest.images], node_map).values()
-    keepers = {node: workflow.uuid4().hex[-16:] for node in targets}
+    waiting = {run.node: run.keeper for run in operation.request.runs}
+    keepers = {node: waiting.get(node) or workflow.uuid4().hex[-16:] for node in targets}
     async with Saga(operation, keepers) as saga:
         saga.loss_is_final = False
         await _bring_back(saga, manifest, gpu_map)
     operation.released = workflow.now()
     await saga.retire_images(manifest)
-    await bandwidth.verify(saga, manifest.bandwidth)
+    if manifest.images[0].footprint.files_only:
+        operation.warnings.append("the checkpoint holds only files, so the job's command was started afresh.")
+    else:
+        await bandwidth.verify(saga, manifest.bandwidth)
 
 
 async def _bring_back(saga: Saga, manifest: Manifest, gpu_map: Mapping[str, str]) -> None:
@@ -87,13 +91,20 @@ async def _bring_back(saga: Saga, manifest: Manifest, gpu_map: Mapping[str, str]
     checked = await check_targets(saga, footprints, gpu_map, {})
     journal.flush()
     placements = dict(zip(saga.calls, _place(manifest, checked), strict=True))
+    if waiting := {run.node for run in operation.request.runs}:
+        placements = {
+            node: placement.model_copy(update={"attended": node in waiting, "remote": node not in waiting})
+            for node, placement in placements.items()
+        }
     await saga.step_each(Node.fetch, placements, undo=Node.discard, transfer=True)
     journal.flush()
     tables = tables_of(await saga.step(Node.restore, Nothing()))
 
     # No copy may run that the ledger does not know of.
+    asked = (*operation.request.runs, *operation.admission.job.members)
+    periodic = next((member.periodic for member in asked if member.periodic), None)
     members = tuple(
-        Member(node=node, keeper=call.keeper, user=footprint.user)
+        Member(node=node, keeper=call.keeper, user=footprint.user, periodic=periodic)
         for (node, call), footprint in zip(saga.calls.items(), footprints, strict=True)
     )
     journal.add(JobRestored(checkpoint=manifest.id, members=members))

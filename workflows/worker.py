@@ -11,6 +11,7 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from ranksnap.activities.connection import SERVER_QUEUE, ByReference, keep_working
 from ranksnap.activities.durable import activities_of
+from ranksnap.activities.retention import Retention
 from ranksnap.activities.server import Server
 from ranksnap.activities.visibility import register_attributes
 from ranksnap.ledger import Ledger
@@ -19,20 +20,22 @@ from ranksnap.model.events import NewEvent, OperationFinished
 from ranksnap.model.operation import Operation
 from ranksnap.settings import Settings
 from ranksnap.storage import Store
-from ranksnap.workflows import housekeeping
+from ranksnap.workflows import housekeeping, nodes, resume, triggers
 from ranksnap.workflows.checkpoint import CheckpointWorkflow
 from ranksnap.workflows.client import answered, is_running
 from ranksnap.workflows.fan_out import FanOutWorkflow
 from ranksnap.workflows.kill import KillWorkflow
 from ranksnap.workflows.migrate import MigrateWorkflow
 from ranksnap.workflows.restore import RestoreWorkflow
+from ranksnap.workflows.retention import RetentionWorkflow, keep_retaining
 
 log = logging.getLogger(__name__)
 
 WORKFLOWS = (
-    *(CheckpointWorkflow, RestoreWorkflow, MigrateWorkflow, KillWorkflow, FanOutWorkflow),
+    *(CheckpointWorkflow, RestoreWorkflow, MigrateWorkflow, KillWorkflow, FanOutWorkflow, RetentionWorkflow),
     *(housekeeping.ReportWorkflow, housekeeping.RemoveWorkflow, housekeeping.DropWorkflow),
-    *(housekeeping.LogsWorkflow, housekeeping.LaunchWorkflow),
+    *(housekeeping.LogsWorkflow, housekeeping.LaunchWorkflow, nodes.NodeWorkflow, nodes.SurveyWorkflow),
+    *(*resume.WORKFLOWS, *triggers.WORKFLOWS),
 )
 _RECONCILE_SECONDS = 5.0
 _EXPIRE_SECONDS = 3600.0
@@ -44,7 +47,10 @@ async def serve(client: Client, ledger: Ledger, store: Store, settings: Settings
             connected,
             task_queue=SERVER_QUEUE,
             workflows=WORKFLOWS,
-            activities=activities_of(Server(settings, store, ledger)),
+            activities=[
+                *activities_of(Server(settings, store, ledger)),
+                *activities_of(Retention(store, ledger)),
+            ],
             # The sandbox imports the code anew for each run. Replayed histories guard determinism.
             workflow_runner=UnsandboxedWorkflowRunner(),
             # So that another server takes over well within a lease.
@@ -55,6 +61,7 @@ async def serve(client: Client, ledger: Ledger, store: Store, settings: Settings
         tasks.create_task(keep_working(settings, store, worker))
         tasks.create_task(_register(client))
         tasks.create_task(_reconcile(client, ledger))
+        tasks.create_task(keep_retaining(client, ledger, settings.retention_seconds))
         tasks.create_task(_expire(ByReference(store)))
 
 

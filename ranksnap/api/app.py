@@ -6,10 +6,10 @@ from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from ranksnap.api import node_routes, retention, routes
 from ranksnap.api.access import HEALTH, Gate
 from ranksnap.api.backend import Backend
 from ranksnap.api.problems import Problems
-from ranksnap.api.routes import router
 from ranksnap.api.schemas import PROBLEM, Problem
 from ranksnap.model.errors import RanksnapError
 
@@ -27,11 +27,12 @@ def create_app(backend: Backend) -> FastAPI:
         telemetry={
             "operation_spans": False,
             "auto_configure": False,
-            "exclude": lambda scope: scope.get("path") == HEALTH,
+            "exclude": lambda scope: scope.get("path") in (HEALTH, routes.METRICS),
         },
     )
     app.state.backend = backend
-    app.include_router(router)
+    for router in (routes.router, retention.router, node_routes.router, routes.unversioned):
+        app.include_router(router)
     problems = Problems(backend.ledger)
     app.add_middleware(Gate, backend=backend, problems=problems)
     for kind in (RanksnapError, HTTPException, RequestValidationError, Exception):

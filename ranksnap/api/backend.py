@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import hashlib
 import json
+import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -13,16 +14,19 @@ from urllib.parse import quote
 from temporalio.client import Client
 
 from ranksnap import telemetry
+from ranksnap.api.metrics import Metrics
 from ranksnap.api.schemas import LinkedOperation
 from ranksnap.ledger import Ledger
 from ranksnap.model.errors import BadUsage, NotFound, Refused, Unavailable
 from ranksnap.model.ids import new_operation_id
 from ranksnap.model.operation import Kind, Operation, OperationRequest
 from ranksnap.settings import Settings
+from ranksnap.storage import Store
 from ranksnap.workflows.client import Operations, answered, workflow_id
 
 _ADMISSION_SECONDS = 8
 _POLL_SECONDS = 0.15
+_LONGEST_POLL_SECONDS = 5
 _POLLS_PER_CHECK = 20
 
 
@@ -32,6 +36,8 @@ class Backend:
     ledger: Ledger
     temporal: Client
     operations: Operations
+    store: Store
+    metrics: Metrics
     migrated: bool = False
 
     async def check_temporal(self) -> None:
@@ -80,12 +86,16 @@ class Backend:
 
     async def watch(self, operation: Operation) -> AsyncIterator[Operation]:
         """Its state at each poll, until it ends. `Unavailable` if it cannot be seen, or cannot go on."""
-        polls = 0
+        polls, began = 0, time.process_time()
         yield operation
         while operation.state == "running":
-            await asyncio.sleep(_POLL_SECONDS)
+            # The steps of a thousand nodes take a while to read and send, and workflows share this loop.
+            await asyncio.sleep(
+                min(max(_POLL_SECONDS, 10 * (time.process_time() - began)), _LONGEST_POLL_SECONDS)
+            )
             if (polls := polls + 1) % _POLLS_PER_CHECK == 1:
                 await self.check_temporal()
+            began = time.process_time()
             operation = await self.ledger.operation(operation.id)
             yield operation
 

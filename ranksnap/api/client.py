@@ -17,8 +17,9 @@ from ranksnap.model.errors import BadUsage, NotFound, RanksnapError, Refused, Un
 from ranksnap.model.events import Event
 from ranksnap.model.ids import check_name, is_operation_id
 from ranksnap.model.job import Job, NodeLog
-from ranksnap.model.operation import Checkpoint
+from ranksnap.model.nodes import NodeReport
 from ranksnap.model.record import Record
+from ranksnap.model.retention import JobPolicy, NewPin, NewPolicy, Plan, Policy, Retained, StoredCheckpoint
 
 _T = TypeVar("_T")
 _ERRORS = {400: BadUsage, 404: NotFound, 413: BadUsage, 422: BadUsage, 503: Unavailable}
@@ -113,11 +114,43 @@ class Client:
     def operation(self, id: str) -> LinkedOperation:
         return self._call(LinkedOperation, "GET", f"/operations/{_id(id)}")
 
-    def stored_checkpoint(self, id: str) -> Checkpoint:
-        return self._call(Checkpoint, "GET", f"/checkpoints/{_id(id)}")
+    def stored_checkpoint(self, id: str) -> StoredCheckpoint:
+        return self._call(StoredCheckpoint, "GET", f"/checkpoints/{_id(id)}")
 
-    def remove_checkpoint(self, id: str) -> Checkpoint:
-        return self._call(Checkpoint, "DELETE", f"/checkpoints/{_id(id)}", seconds=_NODE_SECONDS)
+    def remove_checkpoint(self, id: str) -> StoredCheckpoint:
+        return self._call(StoredCheckpoint, "DELETE", f"/checkpoints/{_id(id)}", seconds=_NODE_SECONDS)
+
+    def criu_logs(self, operation: str) -> list[NodeLog]:
+        return self._call(list[NodeLog], "GET", f"/operations/{_id(operation)}/logs", seconds=_NODE_SECONDS)
+
+    def pin(self, checkpoint: str, label: str = "") -> StoredCheckpoint:
+        return self._call(
+            StoredCheckpoint, "PUT", f"/checkpoints/{_id(checkpoint)}/pin", body=NewPin(label=label)
+        )
+
+    def unpin(self, checkpoint: str) -> StoredCheckpoint:
+        return self._call(StoredCheckpoint, "DELETE", f"/checkpoints/{_id(checkpoint)}/pin")
+
+    def set_policy(self, job: str | None, policy: NewPolicy) -> Policy:
+        """With no job, the default."""
+        path = "/retention/default" if job is None else f"{_job_path(job)}/retention"
+        return self._call(Policy, "PUT", path, body=policy)
+
+    def unset_policy(self, job: str) -> Policy:
+        """Returns the default, which then applies."""
+        return self._call(Policy, "DELETE", f"{_job_path(job)}/retention")
+
+    def default_policy(self) -> Policy:
+        return self._call(Policy, "GET", "/retention/default")
+
+    def policies(self) -> Iterator[JobPolicy]:
+        return self._pages(Page[JobPolicy], "/retention/policies", {})
+
+    def retention_plan(self, job: str) -> Plan:
+        return self._call(Plan, "GET", f"{_job_path(job)}/retention", seconds=_WHOLE_LOG_SECONDS)
+
+    def run_retention(self, job: str) -> Retained:
+        return self._call(Retained, "POST", f"{_job_path(job)}/retention/runs", seconds=_WHOLE_LOG_SECONDS)
 
     def jobs(self) -> Iterator[Job]:
         return self._pages(Page[Job], "/jobs", {})
@@ -125,8 +158,8 @@ class Client:
     def operations(self, job: str | None = None, state: str | None = None) -> Iterator[LinkedOperation]:
         return self._pages(Page[LinkedOperation], "/operations", {"job": job, "state": state})
 
-    def checkpoints(self, job: str | None = None) -> Iterator[Checkpoint]:
-        return self._pages(Page[Checkpoint], "/checkpoints", {"job": job})
+    def checkpoints(self, job: str | None = None) -> Iterator[StoredCheckpoint]:
+        return self._pages(Page[StoredCheckpoint], "/checkpoints", {"job": job})
 
     def events(self, wanted: EventFilter | None = None, after: int = 0) -> Iterator[Event]:
         conditions = wanted.model_dump(mode="json") if wanted else {}
@@ -141,6 +174,13 @@ class Client:
 
     def rebuild(self) -> Rebuilt:
         return self._call(Rebuilt, "POST", "/audit/rebuilds", seconds=_WHOLE_LOG_SECONDS)
+
+    def nodes(self) -> list[NodeReport]:
+        return self._call(list[NodeReport], "GET", "/nodes", seconds=_NODE_SECONDS)
+
+    def forget_node(self, name: str) -> None:
+        with self._request("DELETE", f"/nodes/{check_name(name, 'node name')}"):
+            pass
 
     def tokens(self) -> list[Token]:
         return self._call(list[Token], "GET", "/tokens")

@@ -1,4 +1,4 @@
-"""Every route of version 1. Each names the least role that may call it."""
+"""The routes of version 1, but for retention's. Each names the least role that may call it."""
 
 import asyncio
 import time
@@ -6,10 +6,12 @@ from collections.abc import AsyncIterator
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Header, Query, Response
-from fastapi.responses import StreamingResponse
+from fastapi.responses import PlainTextResponse, StreamingResponse
 from pydantic import ConfigDict
 
-from ranksnap.api import problems
+from ranksnap import telemetry
+from ranksnap.activities.criu_logs import criu_logs
+from ranksnap.api import metrics, problems
 from ranksnap.api.access import ADMIN, Admin, Operator, Reader, Served
 from ranksnap.api.backend import Backend
 from ranksnap.api.schemas import (
@@ -28,10 +30,14 @@ from ranksnap.model.errors import Refused, Unavailable
 from ranksnap.model.events import Event
 from ranksnap.model.ids import Name, OperationId
 from ranksnap.model.job import Job, NodeLog
-from ranksnap.model.operation import Checkpoint, Kind, Operation, Outcome
+from ranksnap.model.operation import Kind, Operation, Outcome
 from ranksnap.model.record import Record
+from ranksnap.model.retention import StoredCheckpoint
+
+METRICS = "/metrics"
 
 router = APIRouter(prefix="/v1")
+unversioned = APIRouter()
 
 _Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
 _Position = Annotated[int | None, Query(ge=0, le=2**53, description="The `next` of the page before.")]
@@ -82,6 +88,12 @@ async def health(backend: Served) -> Health:
     if any(down.values()):
         raise Unavailable(f"the server is waiting for {' and '.join(name for name in down if down[name])}.")
     return Health()
+
+
+@unversioned.get(METRICS, response_class=PlainTextResponse)
+async def get_metrics(_: Reader, backend: Served) -> Response:
+    """In Prometheus's text format."""
+    return Response(await backend.metrics.scrape(backend.ledger), media_type=metrics.CONTENT_TYPE)
 
 
 @router.get("/jobs")
@@ -171,6 +183,12 @@ async def _progress(backend: Backend, first: Operation) -> AsyncIterator[str]:
         yield f"event: problem\ndata: {problems.describe(error).model_dump_json()}\n\n"
 
 
+@router.get("/operations/{id}/logs")
+async def get_criu_logs(_: Operator, backend: Served, id: OperationId) -> list[NodeLog]:
+    """CRIU's, from each node on which a dump or a restore failed."""
+    return await criu_logs(backend.store, await backend.ledger.operation(id))
+
+
 @router.post("/operations/{id}/cancellation", status_code=202)
 async def cancel_operation(_: Operator, backend: Served, id: OperationId) -> LinkedOperation:
     return backend.linked(await backend.cancel(id))
@@ -179,19 +197,19 @@ async def cancel_operation(_: Operator, backend: Served, id: OperationId) -> Lin
 @router.get("/checkpoints")
 async def list_checkpoints(
     _: Reader, backend: Served, job: Name | None = None, cursor: _Position = None, limit: _Limit = 100
-) -> Page[Checkpoint]:
+) -> Page[StoredCheckpoint]:
     return await backend.ledger.checkpoints(job, cursor, limit)
 
 
 @router.get("/checkpoints/{id}")
-async def get_checkpoint(_: Reader, backend: Served, id: OperationId) -> Checkpoint:
+async def get_checkpoint(_: Reader, backend: Served, id: OperationId) -> StoredCheckpoint:
     return await backend.ledger.checkpoint(id)
 
 
 @router.delete("/checkpoints/{id}")
-async def remove_checkpoint(actor: Operator, backend: Served, id: OperationId) -> Checkpoint:
+async def remove_checkpoint(actor: Operator, backend: Served, id: OperationId) -> StoredCheckpoint:
     checkpoint = await backend.ledger.checkpoint(id)
-    await backend.operations.remove(checkpoint, actor)
+    await backend.operations.remove(checkpoint, actor, telemetry.trace_id())
     return checkpoint
 
 

@@ -25,6 +25,7 @@ class _Body(Record):
 class NewCheckpoint(_Body):
     stop: bool = False
     dry_run: bool = False
+    files_only: bool = False
     max_pause_seconds: _Pause | None = None
 
 

@@ -15,8 +15,11 @@ from ranksnap import telemetry
 from ranksnap.activities.connection import connect
 from ranksnap.api.app import create_app
 from ranksnap.api.backend import Backend
+from ranksnap.api.metrics import Metrics
 from ranksnap.ledger import Ledger
 from ranksnap.model.errors import BadUsage, Refused, Unavailable
+from ranksnap.model.events import NewEvent, OperationFinished
+from ranksnap.model.operation import Operation
 from ranksnap.settings import Settings
 from ranksnap.storage import Store
 from ranksnap.workflows import worker
@@ -40,15 +43,20 @@ async def serve(
     settings: Settings, listen: str | None = None, certificate: Path | None = None, key: Path | None = None
 ) -> None:
     """Until SIGINT or SIGTERM."""
-    if not settings.database:
-        raise BadUsage("the server needs a database. Set RANKSNAP_DATABASE, or run `ranksnap up`.")
+    database = _database(settings)
     if not listen and settings.api.startswith("https:") != bool(certificate):
         raise BadUsage("RANKSNAP_API must be https:// if RANKSNAP_TLS_CERTIFICATE is set, and else http://")
-    ledger = Ledger(settings.database)
-    telemetry.configure("ranksnap-server")
+    metrics = Metrics(telemetry.configure("ranksnap-server"))
+
+    def heard(event: NewEvent, operation: Operation | None) -> None:
+        metrics.count(event, operation)
+        if operation and isinstance(event.body, OperationFinished):
+            _log_end(operation)
+
+    ledger = Ledger(database, heard)
     store = Store(settings.store)
     temporal = await connect(settings, store)
-    backend = Backend(settings, ledger, temporal, Operations(temporal, store))
+    backend = Backend(settings, ledger, temporal, Operations(temporal, store), store, metrics)
     config = uvicorn.Config(
         create_app(backend),
         log_config=None,
@@ -72,19 +80,43 @@ async def serve(
     migration = asyncio.create_task(_migrate(backend))
     # The worker does not wait for the database: a rollback must be able to go on without it.
     working = asyncio.create_task(worker.serve(temporal, ledger, store, settings))
-    for task in (migration, working):
+    tasks = [migration, working, asyncio.create_task(metrics.keep_fresh(ledger))]
+    for task in tasks:
         task.add_done_callback(stop_on_failure)
     try:
         await http.serve([listener])
-        for task in (migration, working):
+        for task in tasks:
             if task.done():
                 task.result()
     finally:
-        migration.cancel()
-        working.cancel()
-        await asyncio.wait([migration, working], timeout=_STOP_SECONDS)
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks, timeout=_STOP_SECONDS)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(ledger.close(), _STOP_SECONDS)
+        await metrics.close()
+
+
+async def migrate(settings: Settings) -> None:
+    """Once, without waiting for a database that is away."""
+    ledger = Ledger(_database(settings))
+    try:
+        await ledger.migrate()
+    finally:
+        await ledger.close()
+
+
+def _database(settings: Settings) -> str:
+    if not settings.database:
+        raise BadUsage("the server needs a database. Set RANKSNAP_DATABASE, or run `ranksnap up`.")
+    return settings.database
+
+
+def _log_end(operation: Operation) -> None:
+    level = {"succeeded": logging.INFO, "failed": logging.ERROR}.get(operation.state, logging.WARNING)
+    outcome = f"{operation.state}: {operation.error}" if operation.error else operation.state
+    extra = {"job": operation.job, "operation": operation.id, "trace_id": operation.trace_id}
+    _log.log(level, "%s %s of job %s: %s", operation.kind, operation.id, operation.job, outcome, extra=extra)
 
 
 def _listen(url: str) -> socket.socket:

@@ -11,11 +11,11 @@ def agent() -> None:
         raise Refused("the agent needs root, to make namespaces and to run CRIU.")
 
     import asyncio
-    import logging
 
-    from ranksnap import settings, telemetry
+    from ranksnap import logs, settings, telemetry
     from ranksnap.workflows.agent import serve
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s", level=logging.INFO)
-    telemetry.configure("ranksnap-agent")
-    asyncio.run(serve(settings.load()))
+    found = settings.load()
+    logs.configure(found.log_format)
+    telemetry.configure("ranksnap-agent", found.node)
+    asyncio.run(serve(found))

@@ -10,6 +10,7 @@ import typer
 
 from ranksnap import paths
 from ranksnap.cli.options import AsJson
+from ranksnap.model.errors import BadUsage
 
 
 def doctor(
@@ -23,12 +24,49 @@ def doctor(
             resolve_path=True,
         ),
     ] = None,
+    cluster: Annotated[
+        bool, typer.Option("--cluster", help="Ask every node for its architecture, driver and capture path.")
+    ] = False,
+    forget: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NODE", help="With --cluster: stop asking a node that is gone for good."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Check that this node can checkpoint and restore, and say how to mend what it cannot.
 
     Exits with 1 if a check failed. Warnings do not change the exit code.
     """
+    if cluster and rootfs:
+        raise BadUsage("--cluster and --rootfs are two checks. Run one at a time.")
+    if forget and not cluster:
+        raise BadUsage("--forget needs --cluster.")
+    healthy = _examine_cluster(forget or [], as_json) if cluster else _examine_node(rootfs, as_json)
+    raise typer.Exit(0 if healthy else 1)
+
+
+def _examine_cluster(forget: list[str], as_json: bool) -> bool:
+    from ranksnap.cli.output import Table, print_json
+    from ranksnap.cli.session import session
+    from ranksnap.doctor import cluster
+
+    with session("doctor") as api:
+        for node in forget:
+            api.forget_node(node)
+        reports = api.nodes()
+    findings = cluster.findings(reports)
+    healthy = all(finding.result != "failed" for finding in findings)
+    if as_json:
+        print_json({"ok": healthy, "nodes": reports, "checks": findings})
+        return healthy
+    Table(cluster.COLUMNS).print(map(cluster.row, reports))
+    if findings:
+        print()
+        Table().print((finding.result, finding.check, finding.detail) for finding in findings)
+    return healthy
+
+
+def _examine_node(rootfs: Path | None, as_json: bool) -> bool:
     from ranksnap.doctor.finding import examine
 
     findings = []
@@ -40,7 +78,7 @@ def doctor(
     healthy = all(finding.result != "failed" for finding in findings)
     if as_json:
         typer.echo(json.dumps({"ok": healthy, "checks": [finding.model_dump() for finding in findings]}))
-    raise typer.Exit(0 if healthy else 1)
+    return healthy
 
 
 def _checks(rootfs: Path | None) -> dict[str, Callable[[], str]]:
@@ -59,6 +97,7 @@ def _checks(rootfs: Path | None) -> dict[str, Callable[[], str]]:
         "memlock": node.memlock,
         "environment": node.environment,
         "gpu": lambda: node.gpu(tools),
+        "settings": node.settings,
         "agent": services.agent,
         "server": lambda: services.server(load()),
         "temporal": lambda: services.temporal(load()),

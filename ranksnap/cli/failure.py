@@ -10,9 +10,14 @@ from ranksnap.model.errors import BadUsage, RankLost
 _OPERATIONS = ("checkpoint", "restore", "migrate", "kill", "cancel")
 
 
+def own_arguments(arguments: Sequence[str]) -> list[str]:
+    """Without those of a wrapped program."""
+    return list(itertools.takewhile(lambda argument: argument != "--", arguments))
+
+
 def report(error: Exception, arguments: Sequence[str]) -> int:
     print(f"ranksnap: {error}", file=sys.stderr)
-    own = list(itertools.takewhile(lambda argument: argument != "--", arguments))
+    own = own_arguments(arguments)
     if "--json" in own:
         print(json.dumps(_document(error, own)))
     return 2 if isinstance(error, BadUsage) else 3 if isinstance(error, RankLost) else 1

@@ -1,14 +1,21 @@
 """`ranksnap ls`, `show`, `logs` and `rm`."""
 
 import itertools
+import shutil
 import sys
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ranksnap.cli import options
-from ranksnap.cli.options import AsJson, JobName
-from ranksnap.model.errors import BadUsage
+from ranksnap.cli.options import AsJson
+from ranksnap.model.errors import BadUsage, Refused, Unavailable
+
+if TYPE_CHECKING:
+    from ranksnap.api.client import Client
+    from ranksnap.api.schemas import LinkedOperation
+    from ranksnap.model.retention import StoredCheckpoint
 
 
 def ls(
@@ -42,8 +49,16 @@ def ls(
     )
     if checkpoints:
         print()
-        Table(("CHECKPOINT", "JOB", "NODES", "CREATED", "SIZE", "NEW IN STORE")).print(
-            (c.id, c.job, _nodes(list(c.nodes), len(c.nodes)), c.created, size(c.size), size(c.stored_bytes))
+        Table(("CHECKPOINT", "JOB", "NODES", "CREATED", "SIZE", "NEW IN STORE", "PIN")).print(
+            (
+                c.id,
+                c.job,
+                _nodes(list(c.nodes), len(c.nodes)),
+                c.created,
+                size(c.size),
+                size(c.stored_bytes),
+                c.pin and (c.pin.label or "pinned"),
+            )
             for c in checkpoints
         )
 
@@ -56,40 +71,86 @@ def _nodes(names: list[str], size: int) -> str:
 def show(
     subject: Annotated[str, typer.Argument(metavar="ID|JOB")],
     at: Annotated[str | None, typer.Option(metavar="TIME", help="Show a job as it was then.")] = None,
+    nodes: Annotated[
+        list[str] | None, typer.Option("--node", metavar="NAME", help="Draw this node's timeline.")
+    ] = None,
+    html: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write the operation as one page; - for stdout.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show an operation, a checkpoint or a job."""
+    """Show an operation with its timeline, a checkpoint or a job."""
     from ranksnap.cli import report
     from ranksnap.cli.output import plain, print_json
     from ranksnap.cli.session import session
+    from ranksnap.cli.timeline import Timeline
     from ranksnap.cli.waiting import stored
     from ranksnap.model.ids import is_operation_id
 
+    if html == "-" and as_json:
+        raise BadUsage("choose one of --json and --html -")
     with session("show") as api:
         if not is_operation_id(subject):
+            if nodes or html is not None:
+                raise BadUsage(
+                    "--html and --node need an operation's id. `ranksnap ls --operations` lists them."
+                )
             (print_json if as_json else report.print_job)(api.job(subject, options.moment(at, "--at")))
             return
         if at is not None:
             raise BadUsage("--at applies to a job, not to an operation")
         operation = api.operation(subject)
         saved = stored(api, operation)
+        if html is not None:
+            _write_page(api, operation, saved, html)
     if as_json:
         print_json(dict(operation, stored_checkpoint=saved))
+    if as_json or html is not None:
         return
+    named = [node for listed in nodes or () for node in listed.split(",")]
+    columns = shutil.get_terminal_size((100, 24)).columns
+    drawing = list(Timeline(operation).draw(columns, named)) if operation.steps else []
     report.print_operation(operation, saved)
+    if drawing:
+        print("", *drawing, "", sep="\n")
     if operation.checkpoint and not saved:
         print(f"checkpoint {operation.checkpoint} has been removed")
     for line in (operation.error or "").splitlines():
         print(f"error: {plain(line)}")
 
 
-def logs(job: JobName, as_json: AsJson = False) -> None:
-    """Print what a job has written, node by node."""
+def _write_page(
+    api: "Client", operation: "LinkedOperation", saved: "StoredCheckpoint | None", file: str
+) -> None:
+    from ranksnap.cli import page
+    from ranksnap.cli.output import say
+
+    logs = []
+    try:
+        logs = api.criu_logs(operation.id) if any(step.state == "failed" for step in operation.steps) else []
+    except (Refused, Unavailable) as error:
+        say(f"ranksnap: the page will lack CRIU's logs: {error}")
+    data = page.render(operation, saved, logs).encode(errors="backslashreplace")
+    if file == "-":
+        sys.stdout.buffer.write(data)
+        return
+    try:
+        Path(file).write_bytes(data)
+    except OSError as error:
+        raise Refused(f"cannot write {file!r}: {error.strerror}. Give --html another file.") from None
+    say(f"Wrote {file}")
+
+
+def logs(subject: Annotated[str, typer.Argument(metavar="JOB|ID")], as_json: AsJson = False) -> None:
+    """Print what a job has written, node by node; or CRIU's logs of an operation's failed steps."""
     from ranksnap.cli.output import print_json, say
     from ranksnap.cli.session import session
+    from ranksnap.model.ids import is_operation_id
 
     with session("logs") as api:
-        found = api.logs(job)
+        found = api.criu_logs(subject) if is_operation_id(subject) else api.logs(subject)
+    if not found and is_operation_id(subject):
+        say(f"No dump or restore failed in {subject}, so no log of CRIU's was kept.")
     if as_json:
         print_json(found)
     for log in found:

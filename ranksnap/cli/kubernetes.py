@@ -35,7 +35,9 @@ def controller(
 def webhook(
     tls_certificate: Annotated[Path, typer.Option(help="A PEM chain that Kubernetes trusts.")],
     tls_key: Annotated[Path, typer.Option(help="Its key.")],
-    client_folder: Annotated[Path, typer.Option(metavar="DIR", help="Where each node has the client.")],
+    client_folder: Annotated[
+        Path, typer.Option(metavar="DIR", help="Where each node has the portable copy.")
+    ],
     socket_folder: Annotated[Path, typer.Option(metavar="DIR", help="Where each agent's socket is.")],
     host: Annotated[str, typer.Option(help="The address to listen at.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 8443,

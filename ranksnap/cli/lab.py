@@ -8,7 +8,7 @@ import typer
 from ranksnap import paths
 from ranksnap.cli.options import AsJson
 from ranksnap.cli.output import say
-from ranksnap.cli.services import down
+from ranksnap.cli.services import down, note_other_settings
 from ranksnap.model.errors import BadUsage
 
 app = typer.Typer(help="Run a cluster on this machine, with namespaces or RDMA guests as its nodes.")
@@ -31,6 +31,7 @@ def up(
     lab = Lab(paths.home(), say)
     running = lab.up(nodes, rdma)
     endpoints = lab.services.endpoints
+    note_other_settings(endpoints.api)
     if as_json:
         state = {"nodes": [node.model_dump() for node in running], "pids": lab.services.pids()}
         typer.echo(json.dumps(endpoints.for_users() | state))
@@ -42,10 +43,7 @@ def up(
 
 @app.command("exec", context_settings={"allow_interspersed_args": False})
 def exec_(node: str, command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]) -> None:
-    """Run a command on a node, passing on its input, its output and its exit code.
-
-    Example: ranksnap lab exec n1 -- ranksnap run --job demo --detach -- sleep 600
-    """
+    """Run a command on a node, passing on its input, its output and its exit code."""
     from ranksnap.lab.cluster import Lab
 
     command = command[1:] if command[0] == "--" else command

@@ -116,7 +116,15 @@ def _summary(body: ev.EventBody) -> str:
         case ev.CheckpointCommitted():
             return f"{body.checkpoint.id}, {size(body.checkpoint.size)}"
         case ev.CheckpointRemoved():
+            return body.checkpoint + (
+                f", by the policy to {report.rules(body.policy)}" if body.policy else ""
+            )
+        case ev.CheckpointPinned():
+            return body.checkpoint + (f": {body.label}" if body.label else "")
+        case ev.CheckpointUnpinned():
             return body.checkpoint
+        case ev.RetentionSet():
+            return report.rules(body.policy) if body.policy else "follow the default"
         case ev.JobRestored():
             return f"{body.checkpoint} on {', '.join(member.node for member in body.members)}"
         case ev.BandwidthMeasured():

@@ -4,10 +4,14 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from ranksnap.cli import failure
+from ranksnap.cli import completion, failure
+from ranksnap.cli.configuration import WRAPPERS, configure
+from ranksnap.cli.examples import EXAMPLES
 from ranksnap.model.errors import BadUsage, RanksnapError
 
 # Only the module of the command that was asked for is imported.
@@ -23,25 +27,44 @@ _COMMANDS = {
     "show": "jobs:show",
     "logs": "jobs:logs",
     "rm": "jobs:rm",
+    "pin": "retention:pin",
+    "unpin": "retention:unpin",
     "up": "services:up",
     "down": "services:down",
     "server": "server:server",
     "agent": "agent:agent",
     "setup": "setup:setup",
     "doctor": "doctor:doctor",
+    "settings": "configuration:show",
+    "completion": "completion:completion",
     "audit": "audit:app",
+    "retention": "retention:app",
     "token": "token:app",
+    "kubernetes": "kubernetes:app",
     "lab": "lab:app",
 }
-_WRAPPERS = ("run", "mpirun")
 _INTERRUPTED = 130
 
 
-def _ranksnap() -> None:
+def _print_version(asked: bool) -> None:
+    if asked:
+        from ranksnap.release import RUNNING
+
+        print(f"ranksnap {RUNNING.version}")
+        raise typer.Exit
+
+
+def _ranksnap(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
     """Checkpoint and restore multi-node GPU jobs with RDMA on."""
 
 
-def _app(asked: str) -> typer.Typer:
+def command_line(asked: str = "") -> TyperGroup:
+    """With only the command `asked`, if there is one of that name."""
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_ranksnap)
     for name in [asked] if asked in _COMMANDS else _COMMANDS:
@@ -51,15 +74,29 @@ def _app(asked: str) -> typer.Typer:
             app.add_typer(command, name=name)
         else:
             # A wrapped program's options are its own, even where `--` was left out.
-            app.command(name, context_settings={"allow_interspersed_args": name not in _WRAPPERS})(command)
-    return app
+            app.command(name, context_settings={"allow_interspersed_args": name not in WRAPPERS})(command)
+    root = typer.main.get_group(app)
+    _add_examples(root, "")
+    return root
+
+
+def _add_examples(command: Any, path: str) -> None:
+    if lines := EXAMPLES.get(path):
+        # The backspace keeps the paragraph from being wrapped.
+        command.epilog = "\n".join(["\b", "Examples:", *(f"  {line}" for line in lines)])
+    for name, below in getattr(command, "commands", {}).items():
+        _add_examples(below, f"{path} {name}".strip())
 
 
 def _dispatch(arguments: Sequence[str]) -> int:
     arguments = arguments or ["--help"]
+    asked = arguments[0]
+    if os.environ.get(completion.VARIABLE):
+        importlib.import_module("typer._completion_classes").completion_init()
+    elif asked in _COMMANDS and asked != "completion" and "--help" not in failure.own_arguments(arguments):
+        configure(asked)
     try:
-        command = typer.main.get_command(_app(arguments[0]))
-        code = command.main(arguments, prog_name="ranksnap", standalone_mode=False)
+        code = command_line(asked).main(arguments, prog_name="ranksnap", standalone_mode=False)
         sys.stdout.flush()
     except typer.TyperException as error:
         usage = getattr(getattr(error, "ctx", None), "command_path", "ranksnap")

@@ -12,6 +12,7 @@ from typing import Annotated
 
 import typer
 
+from ranksnap.cli import scheduler, triggers
 from ranksnap.cli.options import AsJson
 from ranksnap.cli.run import Detach, Includes, Job, finish, launch
 from ranksnap.model.errors import BadUsage, RanksnapError
@@ -24,16 +25,22 @@ _MOST_HOSTFILE_BYTES = 4 << 20
 
 def mpirun(
     arguments: Annotated[list[str], typer.Argument(metavar="-- MPIRUN_ARGS...")],
-    job: Job,
+    job: Job = None,
     include: Includes = None,
+    restore: triggers.Restore = False,
+    wait: triggers.Wait = None,
+    checkpoint_on: triggers.CheckpointOn = None,
+    every: triggers.Every = None,
+    keep: triggers.Keep = None,
     detach: Detach = False,
     as_json: AsJson = False,
 ) -> None:
     """Start an Open MPI job that can be checkpointed.
 
     Run it once, and name the nodes with --host or --hostfile.
-    Example: ranksnap mpirun --job solver -- --host n1:2,n2:2 -np 4 ./solver
     """
+    asked = triggers.read(restore, wait, checkpoint_on, every, keep, detach=detach)
+    job = job if job is not None else scheduler.job_name()
     here = os.environ.get("RANKSNAP_NODE") or socket.gethostname()
     others = {host for host in hosts(arguments) if host not in _LOCAL and _short(host) != _short(here)}
     includes = [path.resolve() for path in include or ()]
@@ -46,7 +53,9 @@ def mpirun(
     }
     # The daemons and ranks map files in their session folder, and the job's /dev/shm moves with it.
     os.environ.setdefault("PRTE_MCA_prte_tmpdir_base", "/dev/shm")
-    finish(job, launch(job, len(others) + 1, ["mpirun", *arguments], includes, detach=detach), as_json)
+    command, rest = ["mpirun", *arguments], sorted(others) if restore else ()
+    code = launch(job, len(others) + 1, command, includes, detach=detach, index=0, others=rest, asked=asked)
+    finish(job, code, as_json)
 
 
 def hosts(arguments: Sequence[str]) -> Iterator[str]:

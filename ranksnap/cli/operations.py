@@ -24,6 +24,9 @@ def checkpoint(
     job: JobName,
     stop: Annotated[bool, typer.Option("--stop", help="End the job once the checkpoint exists.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only check that it could be done.")] = False,
+    files_only: Annotated[
+        bool, typer.Option("--files-only", help="Save only its --include files. A restore starts it afresh.")
+    ] = False,
     max_pause: _MaxPause = None,
     key: _Key = None,
     as_json: AsJson = False,
@@ -34,7 +37,9 @@ def checkpoint(
     from ranksnap.cli.waiting import see_through
 
     with session("checkpoint") as api:
-        body = NewCheckpoint(stop=stop, dry_run=dry_run, max_pause_seconds=_pause(max_pause))
+        body = NewCheckpoint(
+            stop=stop, dry_run=dry_run, files_only=files_only, max_pause_seconds=_pause(max_pause)
+        )
         operation = see_through(api, lambda: api.checkpoint(job, body, key), as_json)
     raise typer.Exit(_EXIT_CODES[operation.state])
 

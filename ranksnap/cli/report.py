@@ -6,7 +6,8 @@ from ranksnap.api.schemas import LinkedOperation
 from ranksnap.cli.output import Row, Table, cell, plain, size
 from ranksnap.model.bandwidth import Bandwidth, Figure
 from ranksnap.model.job import Job
-from ranksnap.model.operation import Checkpoint, Operation, StepRecord
+from ranksnap.model.operation import Operation, StepRecord
+from ranksnap.model.retention import Policy, StoredCheckpoint
 
 
 def words(state: str) -> str:
@@ -31,7 +32,16 @@ def rates(figure: Bandwidth | Figure) -> str:
     return f"{before} before, {after} after" + ("" if figure.ratio is None else f" ({figure.ratio:.2f}x)")
 
 
-def print_operation(operation: LinkedOperation, saved: Checkpoint | None) -> None:
+def rules(policy: Policy) -> str:
+    parts = [f"the last {policy.keep_last}"] if policy.keep_last else []
+    if seconds := policy.keep_seconds:
+        units = {"d": 86_400, "h": 3600, "m": 60}
+        unit = next((unit for unit in units if seconds % units[unit] == 0), "s")
+        parts.append(f"all for {seconds / units.get(unit, 1):.10g}{unit}")
+    return f"keep {', and '.join(parts) or 'all'}"
+
+
+def print_operation(operation: LinkedOperation, saved: StoredCheckpoint | None) -> None:
     outcome = words(operation.state)
     if operation.finished:
         outcome += f" in {(operation.finished - operation.requested).total_seconds():.2f} s"
@@ -40,14 +50,16 @@ def print_operation(operation: LinkedOperation, saved: Checkpoint | None) -> Non
     Table().print(_facts(operation, saved))
 
 
-def _facts(operation: LinkedOperation, saved: Checkpoint | None) -> Iterator[Row]:
+def _facts(operation: LinkedOperation, saved: StoredCheckpoint | None) -> Iterator[Row]:
     if operation.checkpoint:
         yield "checkpoint:", operation.checkpoint
     if operation.pause_seconds is not None:
         yield "pause:", f"{operation.pause_seconds:.2f} s"
     if saved:
         new = f", {size(operation.stored_bytes)} new in the store" if saved.id == operation.id else ""
-        yield "size:", size(saved.size) + new
+        yield "size:", size(saved.size) + new + ("; files only" if saved.files_only else "")
+        if pin := saved.pin:
+            yield "pinned:", f"{cell(pin.time)} by {pin.actor}" + (f": {pin.label}" if pin.label else "")
     yield from _bandwidth(operation)
     yield from (("warning:", warning) for warning in operation.warnings)
     yield "requested:", f"{cell(operation.requested)} by {operation.actor}"

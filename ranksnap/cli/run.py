@@ -3,31 +3,22 @@
 import json
 import os
 import shutil
-import signal
-import socket
-import sys
-import threading
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ranksnap import paths
+from ranksnap.cli import scheduler, triggers
+from ranksnap.cli.attendant import Attendant, attend_in_background
 from ranksnap.cli.options import AsJson
-from ranksnap.model.errors import BadUsage, RankLost, Refused, Unavailable
+from ranksnap.model.errors import BadUsage
 from ranksnap.model.names import MAX_NODES, check_name
-from ranksnap.node import wire
 
-_FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-_ENDINGS = {
-    "stopped": "was checkpointed and stopped. Go on with `ranksnap restore {job}`.",
-    "killed": "was killed.",
-    "lost": "was lost on this node.",
-}
-
-Job = Annotated[str, typer.Option("--job", metavar="JOB", help="The job's name, the same on all nodes.")]
+Job = Annotated[
+    str | None,
+    typer.Option("--job", metavar="JOB", help="The job's name, the same on all nodes. Slurm has a default."),
+]
 Detach = Annotated[bool, typer.Option("--detach", help="Return once the command has started.")]
 Includes = Annotated[
     list[Path] | None,
@@ -37,9 +28,19 @@ Includes = Annotated[
 
 def run(
     command: Annotated[list[str], typer.Argument(metavar="-- CMD...")],
-    job: Job,
-    nodes: Annotated[int, typer.Option(min=1, max=MAX_NODES, help="How many nodes the job has.")] = 1,
+    job: Job = None,
+    nodes: Annotated[
+        int | None, typer.Option(min=1, max=MAX_NODES, help="How many nodes the job has: 1, or Slurm's.")
+    ] = None,
+    node_index: Annotated[
+        int | None, typer.Option(min=0, help="This node's place in the job, which a restore keeps.")
+    ] = None,
     include: Includes = None,
+    restore: triggers.Restore = False,
+    wait: triggers.Wait = None,
+    checkpoint_on: triggers.CheckpointOn = None,
+    every: triggers.Every = None,
+    keep: triggers.Keep = None,
     detach: Detach = False,
     as_json: AsJson = False,
 ) -> None:
@@ -47,7 +48,9 @@ def run(
 
     Exits with the command's code, or with 75 when the job was checkpointed and stopped.
     """
-    finish(job, launch(job, nodes, command, include or (), detach=detach), as_json)
+    asked = triggers.read(restore, wait, checkpoint_on, every, keep, detach=detach)
+    name, size, index = scheduler.place(job, nodes, node_index)
+    finish(name, launch(name, size, command, include or (), detach=detach, index=index, asked=asked), as_json)
 
 
 def finish(job: str, code: int | None, as_json: bool) -> None:
@@ -64,6 +67,9 @@ def launch(
     *,
     detach: bool,
     node: str | None = None,
+    index: int | None = None,
+    others: Sequence[str] = (),
+    asked: triggers.Triggers = triggers.NONE,
 ) -> int | None:
     """Returns the exit code, or None for a job that runs on detached. `node` is by default this one."""
     check_name(job, "job name")
@@ -80,63 +86,16 @@ def launch(
         "env": {_latin(name): _latin(value) for name, value in os.environ.items()},
         "cwd": _latin(os.getcwd()),
         "includes": [str(path.resolve()) for path in includes],
+        "index": index,
+        "others": others,
+        "restore_wait": asked.restore_wait,
+        "periodic": {"seconds": asked.every, "keep": asked.keep} if asked.every else None,
     }
-    with _connect() as keeper:
-        with suppress(ConnectionError):  # a refusal can come before the request is all sent
-            wire.send_json(keeper, request)
-        frame = wire.receive(keeper, with_fds=True)
-        if frame is None:
-            raise Unavailable(f"the agent went away before job {job} started. See its log.")
-        started = frame.json()
-        if "error" in started:
-            raise Refused(started["error"])
-        if started["warning"]:
-            print(f"ranksnap: {started['warning']}", file=sys.stderr)
-        return None if detach else _attend(job, keeper, frame.fds[0])
+    if detach and asked.restore_wait:
+        attend_in_background(job, request)
+        return None
+    return Attendant(job, asked.signals).attend(request)
 
 
 def _latin(text: str) -> str:
     return os.fsencode(text).decode("latin-1")
-
-
-def _connect() -> socket.socket:
-    try:
-        return wire.connect(paths.agent_socket())
-    except OSError as error:
-        raise Unavailable(
-            f"no agent answers at {paths.agent_socket()} ({error.strerror}). "
-            "Start one with `ranksnap up` or `ranksnap agent`."
-        ) from None
-
-
-def _attend(job: str, keeper: socket.socket, job_input: int) -> int:
-    def forward(number: int, _: object) -> None:
-        with suppress(ConnectionError):
-            wire.send_json(keeper, {"signal": number})
-
-    for number in _FORWARDED:
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, forward)
-    signal.signal(signal.SIGTTIN, signal.SIG_IGN)  # in the background, a terminal then reads as empty
-    threading.Thread(target=_feed, args=(job_input,), daemon=True).start()
-    while frame := wire.receive(keeper):
-        if frame.kind != wire.MESSAGE:
-            with suppress(OSError):  # the job's log still gets it
-                _write(frame.kind, frame.data)
-        elif "exit" in (end := frame.json()):
-            if ending := _ENDINGS.get(end["reason"]):
-                print(f"ranksnap: job {job} {ending.format(job=job)}", file=sys.stderr)
-            return int(end["exit"])
-    raise RankLost(f"the keeper of job {job} died, and the job with it.")
-
-
-def _feed(job_input: int) -> None:
-    with suppress(OSError):
-        while data := os.read(0, 1 << 16):
-            _write(job_input, data)
-    os.close(job_input)
-
-
-def _write(fd: int, data: bytes) -> None:
-    while data:
-        data = data[os.write(fd, data) :]

@@ -19,17 +19,19 @@ def server(
     tls_key: Annotated[
         Path | None, typer.Option(envvar="RANKSNAP_TLS_KEY", help="Its key, if that is in another file.")
     ] = None,
+    migrate_only: Annotated[
+        bool, typer.Option("--migrate-only", help="Bring the database's schema up to date, and exit.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Serve the API and run the workflows. Any number can run at once."""
     import asyncio
-    import logging
 
-    from ranksnap import settings
-    from ranksnap.api.server import serve
+    from ranksnap import logs, settings
+    from ranksnap.api.server import migrate, serve
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    logging.getLogger("ranksnap").setLevel(logging.INFO)
-    asyncio.run(serve(settings.load(), listen, tls_certificate, tls_key))
+    found = settings.load()
+    logs.configure(found.log_format)
+    asyncio.run(migrate(found) if migrate_only else serve(found, listen, tls_certificate, tls_key))
     if as_json:
         print("{}")

@@ -4,7 +4,7 @@ import json
 
 import typer
 
-from ranksnap import paths
+from ranksnap import paths, settings_file
 from ranksnap.cli.options import AsJson
 from ranksnap.cli.output import say
 
@@ -25,8 +25,18 @@ def up(as_json: AsJson = False) -> None:
         settings.load()
         ensure_tools(say)
         endpoints = services.start(*SERVICES)
+    note_other_settings(endpoints.api)
     document = json.dumps(endpoints.for_users() | {"pids": services.pids()})
     typer.echo(document if as_json else f"Up. API: {endpoints.api}  Temporal UI: {endpoints.temporal_ui}")
+
+
+def note_other_settings(api: str) -> None:
+    from ranksnap import settings
+
+    if system := settings_file.system_file():
+        say(f"While this is up, commands pass over {system}. To use it, name it in {settings_file.VARIABLE}.")
+    if (other := settings.load().api) != api:
+        say(f"The setting api sends commands to {other}, and not to this server. Unset it.")
 
 
 def down(as_json: AsJson = False) -> None:

@@ -20,6 +20,12 @@ def setup(
         Path | None,
         typer.Option(help="Write only the node's tools, to a folder for other machines.", metavar="DIR"),
     ] = None,
+    portable: Annotated[
+        Path | None,
+        typer.Option(
+            help="Write only a copy of ranksnap that needs no Python, for containers.", metavar="DIR"
+        ),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Install what this machine needs: CRIU, ranksnap's libraries, Temporal and PostgreSQL.
@@ -32,6 +38,13 @@ def setup(
     from ranksnap.toolchain import cuda_checkpoint as nvidia
     from ranksnap.toolchain import install, programs
 
+    if portable:
+        from ranksnap.toolchain.portable import lay_out
+
+        lay_out(folder := portable.absolute())
+        if not bundle:
+            typer.echo(json.dumps({"portable": str(folder)}) if as_json else f"Ready: {folder}/bin/ranksnap")
+            return
     tools = bundle.absolute() if bundle else paths.tools()
     if cuda_checkpoint or cuda_checkpoint_sha256:
         install.install_cuda_checkpoint(tools, say, cuda_checkpoint, cuda_checkpoint_sha256)

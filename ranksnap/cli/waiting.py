@@ -11,7 +11,7 @@ from ranksnap.cli import report
 from ranksnap.cli.output import print_json, say
 from ranksnap.cli.session import Outage
 from ranksnap.model.errors import NotFound, RanksnapError, Refused, Unavailable
-from ranksnap.model.operation import Checkpoint
+from ranksnap.model.retention import StoredCheckpoint
 
 _QUIET_SECONDS = 4
 _REMINDER_SECONDS = 5
@@ -33,6 +33,8 @@ class _Progress:
             if checking and now - self._began < _QUIET_SECONDS:
                 return
             say(f"{operation.kind} {operation.id} of job {operation.job} is running")
+            if operation.temporal_ui:
+                say(f"  {operation.temporal_ui}")
             self._shown, self._spoke = 0, now
         for name, state, _, where, _ in report.step_rows(operation.steps[self._shown :]):
             say(f"  {now - self._began:5.1f} s  {name} {state} on {where}")
@@ -79,7 +81,7 @@ def see_through(api: Client, start: Callable[[], LinkedOperation], as_json: bool
     return operation
 
 
-def stored(api: Client, operation: LinkedOperation) -> Checkpoint | None:
+def stored(api: Client, operation: LinkedOperation) -> StoredCheckpoint | None:
     with contextlib.suppress(NotFound):
         return api.stored_checkpoint(operation.checkpoint) if operation.checkpoint else None
     return None

@@ -8,6 +8,7 @@ import shutil
 import socket
 from pathlib import Path
 
+from ranksnap import settings_file
 from ranksnap.doctor.finding import Caution
 from ranksnap.doctor.trial import round_trip
 from ranksnap.model.errors import RanksnapError, Refused
@@ -16,6 +17,7 @@ from ranksnap.node.gpu import local_gpus
 from ranksnap.node.network_lock import NetworkLock
 from ranksnap.node.preflight import ucx_allows_rdma
 from ranksnap.node.rdma import local_devices
+from ranksnap.settings import KEYS, nearest_key
 from ranksnap.toolchain import criu, cuda_checkpoint, native
 from ranksnap.toolchain.commands import require_root, run
 from ranksnap.toolchain.parts import ToolsFolder
@@ -131,3 +133,13 @@ def environment() -> str:
             "over TCP. ranksnap does not need that: see docs/compatibility.md."
         )
     return "nothing turns RDMA off"
+
+
+def settings() -> str:
+    """An unknown variable is no error, since Kubernetes sets some with our prefix."""
+    written = (name.removeprefix("RANKSNAP_").lower() for name in os.environ if name.startswith("RANKSNAP_"))
+    for key in sorted(set(written) - set(KEYS)):
+        if meant := nearest_key(key, likeness=0.85):
+            wrong, right = map(settings_file.variable, (key, meant))
+            raise Caution(f"{wrong} is set, and means nothing. Did you mean {right}?")
+    return f"{len(settings_file.adopted)} come from a file; `ranksnap settings` lists them all"

@@ -7,10 +7,10 @@ from typing import TypeVar
 
 import httpx
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
-from temporalio.client import Client
 from temporalio.service import RPCError
 
 from ranksnap import paths
+from ranksnap.activities.connection import connect
 from ranksnap.doctor.finding import Caution
 from ranksnap.lab.agent import accepts_connections
 from ranksnap.model.errors import Unavailable
@@ -37,7 +37,7 @@ def server(settings: Settings) -> str:
 
 def temporal(settings: Settings) -> str:
     async def describe() -> None:
-        client = await Client.connect(settings.temporal)
+        client = await connect(settings, Store(settings.store), lazy=False)
         request = DescribeNamespaceRequest(namespace=settings.temporal_namespace)
         await client.workflow_service.describe_namespace(request)
 
@@ -45,10 +45,8 @@ def temporal(settings: Settings) -> str:
         _in_time(describe())
     except RPCError as error:
         raise Unavailable(f"{settings.temporal}: {error} Check RANKSNAP_TEMPORAL_NAMESPACE.") from None
-    except (RuntimeError, ValueError, TimeoutError):
-        raise Unavailable(
-            f"{settings.temporal} does not answer. Run `ranksnap up`, or set RANKSNAP_TEMPORAL."
-        ) from None
+    except (RuntimeError, ValueError, TimeoutError) as error:
+        raise Unavailable(str(error)) from None
     return f"{settings.temporal} has the namespace {settings.temporal_namespace}"
 
 

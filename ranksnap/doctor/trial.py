@@ -11,7 +11,7 @@ from socket import socketpair
 
 from ranksnap.model.errors import StepError
 from ranksnap.node import processes, shm
-from ranksnap.node.caller import identify
+from ranksnap.node.caller import Caller, identify
 from ranksnap.node.criu import Criu
 from ranksnap.node.namespaces import Namespaces
 from ranksnap.toolchain.commands import SYSTEM_PATH, require_root, run
@@ -24,6 +24,7 @@ _COUNTER = 'n=0; while read -r _; do n=$((n + 1)); echo "$n"; done'
 
 @dataclass(frozen=True)
 class _Sandbox:
+    caller: Caller
     namespaces: Namespaces
     criu: Criu
     job_input: int
@@ -54,7 +55,8 @@ def _sandbox(tools: Path, work: Path, rootfs: Path | None) -> Iterator[_Sandbox]
         (job_input, questions), (answers, job_output) = os.pipe(), os.pipe()
         for fd in (job_input, questions, answers, job_output):
             stack.callback(os.close, fd)
-        namespaces = stack.enter_context(closing(Namespaces(identify(ours), lambda _: None)))
+        caller = identify(ours)
+        namespaces = stack.enter_context(closing(Namespaces(caller, lambda _: None)))
         if rootfs:
             # From outside the job's PID namespace, where it would take the leader's number.
             run(
@@ -67,7 +69,7 @@ def _sandbox(tools: Path, work: Path, rootfs: Path | None) -> Iterator[_Sandbox]
                 rootfs / "dev",
             )
         criu = Criu(tools, namespaces, work / "criu.log")
-        yield _Sandbox(namespaces, criu, job_input, job_output, questions, answers)
+        yield _Sandbox(caller, namespaces, criu, job_input, job_output, questions, answers)
 
 
 def round_trip(tools: Path, rootfs: Path | None = None) -> None:
@@ -79,7 +81,8 @@ def round_trip(tools: Path, rootfs: Path | None = None) -> None:
             libraries = ":".join(map(str, shm.furnish(first.namespaces.root, tools)))
             env = {"PATH": SYSTEM_PATH, "LD_PRELOAD": libraries, "RANKSNAP_CONTROL": str(shm.CONTROL)}
             argv = [str(shm.LEADER), "-s", "--", "chroot", str(rootfs or "/"), "/bin/sh", "-c", _COUNTER]
-            first.namespaces.start(argv, env, "/", [first.job_input, first.job_output, first.job_output])
+            streams = [first.job_input, first.job_output, first.job_output]
+            first.namespaces.start(first.caller, argv, env, "/", streams)
             first.expect(1, "with ranksnap's libraries preloaded")
             first.criu.dump(work, lambda: None, lambda: shm.save(first.namespaces.root, work / "shm.tar"))
             old_streams = list(first.streams)
@@ -87,6 +90,5 @@ def round_trip(tools: Path, rootfs: Path | None = None) -> None:
             taken = [processes.inner_pid(processes.read_status(pid)) for pid in pids]
         with _sandbox(tools, work, rootfs) as second:
             shm.load(second.namespaces.root, work / "shm.tar")
-            second.namespaces.keep_free(taken)
-            second.criu.restore(work, dict(zip(old_streams, second.streams.values(), strict=True)))
+            second.criu.restore(work, taken, dict(zip(old_streams, second.streams.values(), strict=True)))
             second.expect(2, "after the restore")

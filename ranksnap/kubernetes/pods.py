@@ -37,7 +37,7 @@ _Json = dict[str, Any]
 @dataclass(frozen=True)
 class NodeFolders:
     client: PurePosixPath
-    """What `ranksnap setup --client` wrote."""
+    """What `ranksnap setup --portable` wrote."""
     socket: PurePosixPath
     """The folder of the agent's socket."""
 

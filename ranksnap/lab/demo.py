@@ -28,7 +28,7 @@ class Demo:
         self._share = home / "share"
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("RANKSNAP_")}
         kept = {name: os.environ[name] for name in ("RANKSNAP_CACHE", "RANKSNAP_TOOLS") if name in os.environ}
-        self._env = inherited | kept | {"RANKSNAP_HOME": str(home)}
+        self._env = inherited | kept | {"RANKSNAP_HOME": str(home), "RANKSNAP_CONFIG": os.devnull}
 
     def move_a_tcp_job(self) -> None:
         _heading("A TCP job on n1 and n2 moves to n3 and n4")

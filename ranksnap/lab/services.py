@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal, get_args
 from urllib.parse import unquote
 
-from ranksnap import paths
+from ranksnap import paths, settings_file
 from ranksnap.lab.agent import RANKSNAP, Agent
 from ranksnap.lab.daemon import Daemon
 from ranksnap.lab.endpoints import LOOPBACK, Endpoints, is_free, port_of
@@ -21,6 +21,8 @@ from ranksnap.toolchain.commands import Say
 
 Service = Literal["postgres", "temporal", "server", "agent"]
 SERVICES: tuple[Service, ...] = get_args(Service)
+_NO_FILE = {settings_file.VARIABLE: os.devnull}
+"""What a settings file held is passed on as variables, less what a node must not see."""
 
 
 def _answers(url: str) -> bool:
@@ -103,6 +105,7 @@ class Services:
     def node_environment(self) -> dict[str, str]:
         """The settings of this machine as a node."""
         return {
+            **_NO_FILE,
             "RANKSNAP_HOME": str(self.home),
             "RANKSNAP_NODE_DIR": str(self._agent.node_dir),
             "RANKSNAP_STORE": self.store,
@@ -131,7 +134,7 @@ class Services:
             self._launch_temporal(endpoints)
         elif name == "server":
             settings = {f"RANKSNAP_{key.upper()}": value for key, value in endpoints.model_dump().items()}
-            settings |= {"RANKSNAP_HOME": str(self.home), "RANKSNAP_STORE": self.store}
+            settings |= {"RANKSNAP_HOME": str(self.home), "RANKSNAP_STORE": self.store, **_NO_FILE}
             Daemon(self.home, name).start([*RANKSNAP, "server"], self.environment | settings)
         else:
             self._agent.start(self.environment | self.node_environment())

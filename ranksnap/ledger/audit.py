@@ -10,11 +10,12 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from ranksnap.ledger import log, projection_tables, tables
 from ranksnap.ledger.database import Database
+from ranksnap.ledger.overview import overview
 from ranksnap.ledger.paging import page
 from ranksnap.ledger.projection import Projection
 from ranksnap.ledger.storable import term
 from ranksnap.ledger.tables import events
-from ranksnap.model.audit import Descent, EventFilter, GpuLock, Page, Rebuilt, Verification
+from ranksnap.model.audit import Descent, EventFilter, GpuLock, Overview, Page, Rebuilt, Verification
 from ranksnap.model.errors import NotFound
 from ranksnap.model.events import CheckpointCommitted, Event, JobRestored, NodeJoined, TokenCreated
 from ranksnap.model.job import Job
@@ -77,7 +78,8 @@ class Audit:
     ) -> Page[GpuLock]:
         """Newest first."""
         column = tables.gpu_locks.c
-        query = select(tables.gpu_locks).order_by(column.position.desc()).limit(limit + 1)
+        seconds = func.date_part("epoch", column.released - column.locked).label("seconds")
+        query = select(tables.gpu_locks, seconds).order_by(column.position.desc()).limit(limit + 1)
         if job is not None:
             query = query.where(column.job == term(job))
         if held:
@@ -87,6 +89,9 @@ class Audit:
         async with self._database.transaction() as connection:
             rows = (await connection.execute(query)).mappings().all()
         return page(rows, limit, lambda row: GpuLock.model_validate(dict(row)))
+
+    async def overview(self) -> Overview:
+        return await overview(self._database)
 
     async def verify(self, head: str | None = None) -> Verification:
         """Check every event against the one before it, and that the log still holds `head`."""

@@ -62,13 +62,13 @@ class Database:
         await self._engine.dispose()
 
 
-def _upgrade(connection: Connection) -> None:
+def _upgrade(connection: Connection, revision: str = "head") -> None:
     from alembic import command, config, util
 
     settings = config.Config(attributes={"connection": connection})
     settings.set_main_option("script_location", str(Path(migrations.__file__).parent).replace("%", "%%"))
     try:
-        command.upgrade(settings, "head")
+        command.upgrade(settings, revision)
     except util.CommandError as error:
         raise Refused(
             f"the database has a schema that this release does not know ({error}). Upgrade ranksnap."

@@ -16,8 +16,11 @@ from ranksnap.ledger.tables import events, head
 from ranksnap.model.errors import Refused
 from ranksnap.model.events import Event, NewEvent
 
-SCHEMA_VERSION = 1
-"""Of the bodies that this release writes. A defaulted field can be added without raising it."""
+SCHEMA_VERSION = 2
+"""The newest that this release reads. A defaulted field can be added without raising it."""
+
+# An event has the oldest version that can hold it, so that older servers read all that they can.
+_VERSIONS = {"checkpoint_pinned": 2, "checkpoint_unpinned": 2, "retention_set": 2}
 
 _STREAM_LOCKS, _END_LOCK = 1, 2
 # Stored digests depend on this list and its order.
@@ -110,7 +113,7 @@ async def write(connection: AsyncConnection, new: Sequence[NewEvent]) -> list[in
             "version": versions[event.job],
             "key": event.key,
             "type": event.body.type,
-            "schema_version": SCHEMA_VERSION,
+            "schema_version": _VERSIONS.get(event.body.type, 1),
             "operation": event.operation,
             "time": event.time,
             "recorded": recorded,

@@ -1,4 +1,4 @@
-"""What events mean for jobs, operations, checkpoints and tokens. No I/O.
+"""What events mean for jobs, operations, checkpoints, policies and tokens. No I/O.
 
 Appending, rebuilding and looking into the past all go through `Projection.apply`, so they agree.
 """
@@ -11,7 +11,8 @@ from ranksnap.ledger.storable import term
 from ranksnap.model import events as ev
 from ranksnap.model.access import Token
 from ranksnap.model.job import Departure, Job, Member
-from ranksnap.model.operation import Checkpoint, Operation, OperationRequest, StepRecord
+from ranksnap.model.operation import Operation, OperationRequest
+from ranksnap.model.retention import Pin, Policy, StoredCheckpoint
 
 Fact = ev.NewEvent | ev.Event
 
@@ -21,7 +22,7 @@ _DEPARTURES: tuple[Departure, ...] = ("stopped", "killed", "lost", "exited")
 
 @dataclass
 class Tracked:
-    """An operation, with what the ledger alone needs to know of it."""
+    """An operation without its steps, and what the ledger alone needs to know of it."""
 
     operation: Operation
     request: OperationRequest
@@ -42,10 +43,15 @@ class Projection:
 
     jobs: dict[str, Job] = field(default_factory=dict)
     operations: dict[str, Tracked] = field(default_factory=dict)
-    checkpoints: dict[str, Checkpoint] = field(default_factory=dict)
+    checkpoints: dict[str, StoredCheckpoint] = field(default_factory=dict)
     """Oldest first."""
     departures: dict[tuple[str, str], ev.NodeLeft] = field(default_factory=dict)
     tokens: dict[str, tuple[Token, str]] = field(default_factory=dict)
+    policies: dict[str, Policy] = field(default_factory=dict)
+    """By stream."""
+
+    def policy(self, job: str) -> Policy:
+        return self.policies.get(job) or self.policies.get(ev.ACCESS_STREAM) or Policy()
 
     def open_operation(self, job: str) -> Tracked | None:
         return next((t for t in self.operations.values() if t.open and t.operation.job == job), None)
@@ -73,6 +79,7 @@ class Projection:
             self._apply_to_operation(event)
             self._apply_to_job(event)
             self._apply_to_tokens(event)
+            self._apply_to_retention(event)
 
     def _tracked(self, event: Fact) -> Tracked | None:
         tracked = self.operations.get(event.operation or "")
@@ -96,9 +103,6 @@ class Projection:
         if (tracked := self._tracked(event)) is None:
             return
         match body:
-            case ev.StepEnded():
-                step = StepRecord.model_validate(dict(body, state=body.type.removeprefix("step_")))
-                tracked.change(steps=(*tracked.operation.steps, step))
             case ev.CheckpointCommitted():
                 tracked.change(checkpoint=body.checkpoint.id, stored_bytes=body.checkpoint.stored_bytes)
             case ev.JobRestored():
@@ -131,7 +135,7 @@ class Projection:
             case ev.NodeLeft():
                 self.departures[event.job, term(body.keeper)] = body
             case ev.CheckpointCommitted():
-                self.checkpoints[body.checkpoint.id] = body.checkpoint
+                self.checkpoints[body.checkpoint.id] = StoredCheckpoint(**dict(body.checkpoint))
                 change = {"checkpoint": body.checkpoint.id}
             case ev.CheckpointRemoved():
                 self.checkpoints.pop(body.checkpoint, None)
@@ -177,6 +181,19 @@ class Projection:
             case ev.TokenRevoked():
                 self.tokens.pop(body.name, None)
 
+    def _apply_to_retention(self, event: Fact) -> None:
+        match body := event.body:
+            case ev.RetentionSet(policy=Policy() as policy):
+                self.policies[event.job] = policy
+            case ev.RetentionSet():
+                self.policies.pop(event.job, None)
+            case ev.CheckpointPinned() | ev.CheckpointUnpinned() if body.checkpoint in self.checkpoints:
+                pin = None
+                if isinstance(body, ev.CheckpointPinned):
+                    pin = Pin(label=body.label, actor=event.actor, time=event.time)
+                stored = self.checkpoints[body.checkpoint]
+                self.checkpoints[stored.id] = stored.model_copy(update={"pin": pin})
+
 
 def subjects(event: Fact) -> set[tuple[str, str]]:
     """The kinds and values by which audit queries find the event."""
@@ -199,7 +216,7 @@ def _named(body: ev.EventBody) -> Iterator[tuple[str, str | None]]:
         case ev.CheckpointCommitted():
             yield "checkpoint", body.checkpoint.id
             yield from (("node", node) for node in body.checkpoint.nodes)
-        case ev.CheckpointRemoved():
+        case ev.CheckpointRemoved() | ev.CheckpointPinned() | ev.CheckpointUnpinned():
             yield "checkpoint", body.checkpoint
         case ev.JobRestored():
             yield "checkpoint", body.checkpoint

@@ -1,19 +1,24 @@
 """Loads the part of the projections that some events can touch, and saves what they changed."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
-from sqlalchemy import ARRAY, ColumnElement, RowMapping, Table, Text, any_, literal, select
-from sqlalchemy.dialects.postgresql import insert
+from pydantic import TypeAdapter
+from sqlalchemy import ARRAY, ColumnElement, RowMapping, Table, Text, any_, func, literal, select
+from sqlalchemy.dialects.postgresql import aggregate_order_by, insert
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from ranksnap.ledger import tables
+from ranksnap.ledger import gpu_locks, tables
 from ranksnap.ledger.projection import Fact, Projection, Tracked, subjects
 from ranksnap.ledger.storable import term
 from ranksnap.model import events as ev
 from ranksnap.model.access import Token
 from ranksnap.model.job import Job
-from ranksnap.model.operation import Checkpoint, Operation, OperationRequest
+from ranksnap.model.operation import Operation, OperationRequest, StepRecord
+from ranksnap.model.retention import Policy, StoredCheckpoint
+
+_STEPS = TypeAdapter(tuple[StepRecord, ...])
 
 
 def tracked(row: RowMapping) -> Tracked:
@@ -29,13 +34,54 @@ def _among(column: ColumnElement[Any], values: Iterable[str]) -> ColumnElement[b
     return column == any_(literal(list(values), ARRAY(Text)))
 
 
-async def load(connection: AsyncConnection, events: Sequence[Fact]) -> Projection:
-    async def rows(table: Table, *conditions: ColumnElement[bool]) -> Sequence[RowMapping]:
-        return (await connection.execute(select(table).where(*conditions))).mappings().all()
+async def _rows(
+    connection: AsyncConnection, table: Table, *conditions: ColumnElement[bool]
+) -> Sequence[RowMapping]:
+    return (await connection.execute(select(table).where(*conditions))).mappings().all()
 
+
+def _is_open(jobs: Iterable[str]) -> ColumnElement[bool]:
+    column = tables.operations.c
+    return _among(column.job, jobs) & column.admitted & (column.state == "running")
+
+
+async def with_steps(connection: AsyncConnection, rows: Sequence[RowMapping]) -> dict[str, Operation]:
+    """The operations in these rows, by id. Steps are read second, so one that has ended lacks none."""
+    found = {row["id"]: Operation.model_validate_json(row["document"]) for row in rows}
+    column = tables.steps.c
+    joined = func.string_agg(column.document, aggregate_order_by(literal(","), column.position))
+    query = select(column.operation, joined).where(_among(column.operation, found)).group_by(column.operation)
+    for id, documents in await connection.execute(query):
+        found[id] = found[id].model_copy(
+            update={"steps": found[id].steps + _STEPS.validate_json(f"[{documents}]")}
+        )
+    return found
+
+
+async def _add_holdings(connection: AsyncConnection, state: Projection, jobs: set[str]) -> None:
+    found = await _rows(connection, tables.checkpoints, _among(tables.checkpoints.c.job, jobs))
+    for row in sorted(found, key=lambda row: row["position"]):
+        state.checkpoints[row["id"]] = StoredCheckpoint.model_validate_json(row["document"])
+    for row in await _rows(
+        connection, tables.policies, _among(tables.policies.c.job, {*jobs, ev.ACCESS_STREAM})
+    ):
+        state.policies[row["job"]] = Policy.model_validate_json(row["document"])
+
+
+async def load_holdings(connection: AsyncConnection, job: str) -> Projection:
+    """A job's checkpoints, the policies that can apply to it, and its operation in progress."""
+    state = Projection()
+    await _add_holdings(connection, state, {job})
+    for row in await _rows(connection, tables.operations, _is_open([job])):
+        state.operations[row["id"]] = tracked(row)
+    return state
+
+
+async def load(connection: AsyncConnection, events: Sequence[Fact]) -> Projection:
+    rows = partial(_rows, connection)
     streams = {event.job for event in events}
     ids = {event.operation for event in events if event.operation}
-    keepers, pruned, tokens = set(), set(), set()
+    keepers, holders, tokens = set(), set(), set()
     for event in events:
         match body := event.body:
             case ev.OperationRequested():
@@ -46,17 +92,15 @@ async def load(connection: AsyncConnection, events: Sequence[Fact]) -> Projectio
                 keepers.add(body.keeper)
             case ev.JobRestored():
                 keepers.update(member.keeper for member in body.members)
-            case ev.CheckpointRemoved():
-                pruned.add(event.job)
+            case ev.CheckpointRemoved() | ev.CheckpointPinned() | ev.CheckpointUnpinned() | ev.RetentionSet():
+                holders.add(event.job)
             case ev.TokenCreated() | ev.TokenRevoked():
                 tokens.add(body.name)
 
     state = Projection()
     for row in await rows(tables.jobs, _among(tables.jobs.c.job, streams)):
         state.jobs[row["job"]] = Job.model_validate_json(row["document"])
-    column = tables.operations.c
-    is_open = _among(column.job, streams) & column.admitted & (column.state == "running")
-    for row in await rows(tables.operations, _among(column.id, ids) | is_open):
+    for row in await rows(tables.operations, _among(tables.operations.c.id, ids) | _is_open(streams)):
         state.operations[row["id"]] = tracked(row)
     if keepers:
         column = tables.departures.c
@@ -64,10 +108,8 @@ async def load(connection: AsyncConnection, events: Sequence[Fact]) -> Projectio
             tables.departures, _among(column.job, streams), _among(column.keeper, map(term, keepers))
         ):
             state.departures[row["job"], row["keeper"]] = ev.NodeLeft.model_validate_json(row["document"])
-    if pruned:
-        found = await rows(tables.checkpoints, _among(tables.checkpoints.c.job, pruned))
-        for row in sorted(found, key=lambda row: row["position"]):
-            state.checkpoints[row["id"]] = Checkpoint.model_validate_json(row["document"])
+    if holders:
+        await _add_holdings(connection, state, holders)
     if tokens:
         for row in await rows(tables.tokens, _among(tables.tokens.c.name, tokens)):
             state.tokens[row["name"]] = Token.model_validate_json(row["document"]), row["digest"]
@@ -85,6 +127,11 @@ async def save(connection: AsyncConnection, state: Projection, applied: Sequence
         match body := event.body:
             case ev.OperationRequested():
                 state.operations[body.request.id].position = position
+            case ev.StepEnded() if (owner := state.operations.get(event.operation or "")) and owner.position:
+                if owner.operation.job == event.job:
+                    step = StepRecord.model_validate(dict(body, state=body.type.removeprefix("step_")))
+                    row = {"operation": event.operation, "position": position, "job": event.job}
+                    changed[tables.steps].append(row | {"document": step.model_dump_json()})
             case ev.CheckpointCommitted() if kept := state.checkpoints.get(body.checkpoint.id):
                 row = {"id": kept.id, "job": event.job, "position": position}
                 changed[tables.checkpoints].append(row | {"document": kept.model_dump_json()})
@@ -92,8 +139,18 @@ async def save(connection: AsyncConnection, state: Projection, applied: Sequence
                 await connection.execute(
                     tables.checkpoints.delete().where(tables.checkpoints.c.id == body.checkpoint)
                 )
+            case ev.CheckpointPinned() | ev.CheckpointUnpinned() if kept := state.checkpoints.get(
+                body.checkpoint
+            ):
+                update = tables.checkpoints.update().where(tables.checkpoints.c.id == kept.id)
+                await connection.execute(update.values(document=kept.model_dump_json()))
+            case ev.RetentionSet() if policy := state.policies.get(event.job):
+                changed[tables.policies].append({"job": event.job, "document": policy.model_dump_json()})
+            case ev.RetentionSet():
+                await connection.execute(tables.policies.delete().where(tables.policies.c.job == event.job))
             case ev.TokenRevoked():
                 await connection.execute(tables.tokens.delete().where(tables.tokens.c.name == body.name))
+    changed[tables.gpu_locks] = await gpu_locks.changed_rows(connection, applied)
     changed[tables.jobs] = [
         {"job": name, "document": job.model_dump_json()} for name, job in state.jobs.items()
     ]

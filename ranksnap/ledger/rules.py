@@ -9,6 +9,7 @@ from ranksnap.model.events import (
     OperationFinished,
     OperationRequested,
 )
+from ranksnap.model.retention import needs
 
 _REVIVING = ("restore", "migrate")
 
@@ -41,6 +42,10 @@ def one_copy_at_a_time(state: Projection, event: NewEvent) -> list[NewEvent]:
                 f"job {event.job} is being restored by {other.operation.id}. "
                 "Choose another name, or cancel that operation."
             )
+        if job and job.checkpoint and job.members and job.members[0].user != joiner.user:
+            raise Refused(
+                f"job {job.name} has checkpoints that belong to {job.members[0].user}. Choose another name."
+            )
     elif job.state != "joining":
         nodes = ", ".join(member.node for member in job.live)
         raise Refused(f"job {job.name} is already running on {nodes}. {way_out}")
@@ -61,8 +66,11 @@ def checkpoint_is_unused(state: Projection, event: NewEvent) -> list[NewEvent]:
     checkpoint = event.body.checkpoint
     if checkpoint not in state.checkpoints:
         raise no_checkpoint(checkpoint)
-    other = state.open_operation(event.job)
-    if other and other.request.kind in _REVIVING and other.request.checkpoint in (None, checkpoint):
+    if pin := state.checkpoints[checkpoint].pin:
+        raise Refused(
+            f"{pin.actor} has pinned checkpoint {checkpoint}. Run `ranksnap unpin {checkpoint}` first."
+        )
+    if (other := state.open_operation(event.job)) and needs(other.request, checkpoint):
         raise Refused(
             f"checkpoint {checkpoint} may be in use by {other.request.kind} {other.request.id}. "
             "Remove it when that has ended."

@@ -1,6 +1,6 @@
 """The tables as queries see them. Constraints, indexes and triggers are in the migrations."""
 
-from sqlalchemy import ARRAY, BigInteger, Boolean, Column, DateTime, Float, Integer, MetaData, Table, Text
+from sqlalchemy import ARRAY, BigInteger, Boolean, Column, DateTime, Integer, MetaData, Table, Text
 
 metadata = MetaData()
 
@@ -67,6 +67,16 @@ operations = Table(
     Column("document", Text),
 )
 
+# Apart from their operation, or each append would rewrite all of them.
+steps = Table(
+    "steps",
+    metadata,
+    Column("operation", Text, primary_key=True),
+    Column("position", BigInteger, primary_key=True),
+    Column("job", Text),
+    Column("document", Text),
+)
+
 checkpoints = Table(
     "checkpoints",
     metadata,
@@ -85,17 +95,16 @@ tokens = Table(
     Column("document", Text),
 )
 
-# A view.
+policies = Table("policies", metadata, Column("job", Text, primary_key=True), Column("document", Text))
+
 gpu_locks = Table(
     "gpu_locks",
     metadata,
+    Column("position", BigInteger, primary_key=True, autoincrement=False),
     *(Column(name, Text) for name in ("job", "operation", "node")),
-    *(Column(name, DateTime(timezone=True)) for name in ("locked", "released")),
-    Column("position", BigInteger),
     Column("gpus", ARRAY(Text)),
-    Column("seconds", Float),
-    schema="audit",
+    *(Column(name, DateTime(timezone=True)) for name in ("locked", "released")),
 )
 
-PROJECTIONS = (subjects, jobs, departures, operations, checkpoints, tokens)
+PROJECTIONS = (subjects, jobs, departures, operations, steps, checkpoints, tokens, policies, gpu_locks)
 """Each row comes from the events of one stream, which its `job` column names."""

@@ -9,7 +9,7 @@ from sqlalchemy import select
 from ranksnap.ledger.database import Database
 from ranksnap.ledger.projection import Projection
 from ranksnap.ledger.tables import tokens
-from ranksnap.ledger.writer import record
+from ranksnap.ledger.writer import Writer
 from ranksnap.model.access import IssuedToken, Role, Token
 from ranksnap.model.errors import NotFound, Refused
 from ranksnap.model.events import ACCESS_STREAM, EventBody, NewEvent, TokenCreated, TokenRevoked
@@ -28,7 +28,8 @@ def access_event(actor: str, body: EventBody, trace_id: str | None = None) -> Ne
 
 
 class Tokens:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, writer: Writer) -> None:
+        self._writer = writer
         self._database = database
 
     async def create(self, name: str, role: Role, actor: str) -> IssuedToken:
@@ -39,7 +40,7 @@ class Tokens:
 
         secret = f"rs_{secrets.token_urlsafe(32)}"
         event = access_event(actor, TokenCreated(name=name, role=role, digest=secret_digest(secret)))
-        await record(self._database, [event], is_free)
+        await self._writer.record([event], is_free)
         return IssuedToken(name=name, role=role, created=event.time, secret=secret)
 
     async def revoke(self, name: str, actor: str) -> None:
@@ -48,7 +49,7 @@ class Tokens:
                 raise NotFound(f"there is no token named {name}. `ranksnap token ls` lists them.")
             return []
 
-        await record(self._database, [access_event(actor, TokenRevoked(name=name))], exists)
+        await self._writer.record([access_event(actor, TokenRevoked(name=name))], exists)
 
     async def find(self, secret: str) -> Token | None:
         query = select(tokens.c.document).where(tokens.c.digest == secret_digest(secret))

@@ -7,27 +7,40 @@ from ranksnap.ledger.database import Database
 from ranksnap.ledger.projection import Projection
 from ranksnap.ledger.storable import storable
 from ranksnap.model.events import NewEvent
+from ranksnap.model.operation import Operation
 
 Rule = Callable[[Projection, NewEvent], Sequence[NewEvent]]
 """Sees the state before an event. It raises to refuse the event, or returns others to go with it."""
 
+Listener = Callable[[NewEvent, Operation | None], None]
+"""Hears of each event that this process has committed, with its operation, and never of a repeat."""
 
-async def record(database: Database, events: Sequence[NewEvent], rule: Rule | None = None) -> Projection:
-    """Append what is new, and update the projections, in one transaction."""
-    events = [storable(event) for event in events]
-    async with database.transaction() as connection:
-        await log.lock_streams(connection, (event.job for event in events))
-        seen = await log.known_keys(connection, [event.key for event in events])
-        state = await projection_tables.load(connection, events)
-        new = []
-        for event in events:
-            if event.key in seen or not state.is_news(event):
-                continue
-            for accepted in [event, *(rule(state, event) if rule else ())]:
-                seen.add(accepted.key)
-                state.apply(accepted)
-                new.append(accepted)
-        if new:
-            positions = await log.write(connection, new)
-            await projection_tables.save(connection, state, list(zip(positions, new, strict=True)))
-    return state
+
+class Writer:
+    def __init__(self, database: Database, listener: Listener | None = None) -> None:
+        self._database = database
+        self._listener = listener
+
+    async def record(self, events: Sequence[NewEvent], rule: Rule | None = None) -> Projection:
+        """Append what is new, and update the projections, in one transaction."""
+        events = [storable(event) for event in events]
+        async with self._database.transaction() as connection:
+            await log.lock_streams(connection, (event.job for event in events))
+            seen = await log.known_keys(connection, [event.key for event in events])
+            state = await projection_tables.load(connection, events)
+            new = []
+            for event in events:
+                if event.key in seen or not state.is_news(event):
+                    continue
+                for accepted in [event, *(rule(state, event) if rule else ())]:
+                    seen.add(accepted.key)
+                    state.apply(accepted)
+                    new.append(accepted)
+            if new:
+                positions = await log.write(connection, new)
+                await projection_tables.save(connection, state, list(zip(positions, new, strict=True)))
+        if self._listener:
+            for event in new:
+                tracked = state.operations.get(event.operation or "")
+                self._listener(event, tracked.operation if tracked else None)
+        return state

@@ -5,6 +5,7 @@ from typing import Annotated, Generic, Literal, TypeVar
 
 from pydantic import AwareDatetime, Field
 
+from ranksnap.model.bandwidth import Verdict
 from ranksnap.model.operation import Outcome
 from ranksnap.model.record import Record
 
@@ -26,6 +27,9 @@ EventType = Literal[
     "step_undo_failed",
     "checkpoint_committed",
     "checkpoint_removed",
+    "checkpoint_pinned",
+    "checkpoint_unpinned",
+    "retention_set",
     "job_restored",
     "bandwidth_measured",
     "operation_finished",
@@ -92,3 +96,22 @@ class Verification(Record):
 class Rebuilt(Record):
     streams: int
     events: int
+
+
+class LiveJob(Record):
+    name: str
+    state: str
+    unsaved_since: datetime
+    """Its start, its last restore or its newest checkpoint, whichever is latest."""
+    gpus_locked: int
+    gpus_locked_since: datetime | None
+    bandwidth_ratio: float | None
+    bandwidth_verdict: Verdict
+    """The latest that was measured on this copy."""
+
+
+class Overview(Record):
+    jobs: tuple[LiveJob, ...]
+    running_operations: int
+    checkpoints: int
+    checkpoint_bytes: int

@@ -10,6 +10,7 @@ from ranksnap.model.bandwidth import Bandwidth
 from ranksnap.model.job import Departure, Member
 from ranksnap.model.operation import Checkpoint, OperationRequest, Outcome
 from ranksnap.model.record import Record
+from ranksnap.model.retention import Policy
 
 ACCESS_STREAM = "@access"
 """The stream of the events that belong to no job. No job can have this name."""
@@ -61,6 +62,31 @@ class CheckpointCommitted(Record):
 class CheckpointRemoved(Record):
     type: Literal["checkpoint_removed"] = "checkpoint_removed"
     checkpoint: str
+    policy: Policy | None = None
+    """The one that no longer kept it, unless somebody asked for its removal."""
+
+    @property
+    def key(self) -> str:
+        return f"{self.checkpoint}/removed"
+
+
+class CheckpointPinned(Record):
+    type: Literal["checkpoint_pinned"] = "checkpoint_pinned"
+    checkpoint: str
+    label: str = ""
+
+
+class CheckpointUnpinned(Record):
+    type: Literal["checkpoint_unpinned"] = "checkpoint_unpinned"
+    checkpoint: str
+
+
+class RetentionSet(Record):
+    """In the stream that belongs to no job, it sets the default."""
+
+    type: Literal["retention_set"] = "retention_set"
+    policy: Policy | None
+    """None takes the stream's policy away."""
 
 
 class JobRestored(Record):
@@ -113,6 +139,9 @@ EventBody = Annotated[
     | StepEnded
     | CheckpointCommitted
     | CheckpointRemoved
+    | CheckpointPinned
+    | CheckpointUnpinned
+    | RetentionSet
     | JobRestored
     | BandwidthMeasured
     | OperationFinished

@@ -3,10 +3,20 @@
 from datetime import datetime
 from typing import Literal
 
+from pydantic import Field
+
 from ranksnap.model.record import Record
 
 Departure = Literal["exited", "stopped", "killed", "lost"]
 """Why a job left a node. `stopped` means checkpointed first; `lost`, that its keeper or node is gone."""
+
+
+class Periodic(Record):
+    """`run --every`."""
+
+    seconds: int = Field(ge=1, le=365 * 86_400)
+    keep: int | None = Field(default=None, ge=1)
+    """How many of these checkpoints are kept. By default, all."""
 
 
 class Member(Record):
@@ -18,6 +28,7 @@ class Member(Record):
     user: str = ""
     left: Departure | None = None
     exit_code: int | None = None
+    periodic: Periodic | None = None
 
 
 class Job(Record):
@@ -38,6 +49,15 @@ class Job(Record):
     @property
     def live(self) -> tuple[Member, ...]:
         return tuple(member for member in self.members if member.left is None)
+
+    @property
+    def finished(self) -> bool:
+        return all((member.left, member.exit_code) == ("exited", 0) for member in self.members)
+
+    @property
+    def timekeeper(self) -> Member | None:
+        """The member whose stay the job's schedule begins and ends with."""
+        return next((member for member in self.members if member.periodic), None)
 
     @property
     def keepers(self) -> dict[str, str]:

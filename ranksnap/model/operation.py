@@ -1,12 +1,13 @@
 """An operation: what was asked for, and what came of it."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from ranksnap.model.bandwidth import Bandwidth
 from ranksnap.model.ids import Name, OperationId
+from ranksnap.model.job import Member
 from ranksnap.model.record import Record
 
 Kind = Literal["checkpoint", "restore", "migrate", "kill"]
@@ -33,6 +34,18 @@ class OperationRequest(Record):
     gpu_map: dict[str, str] = Field(default_factory=dict)
     force: bool = False
     """For a kill: take the caller's word that the job is gone from nodes that do not answer."""
+    files_only: bool = False
+    """For a checkpoint: save only the job's --include files."""
+    trigger: Literal["restart", "signal", "schedule"] | None = None
+    """Set where `ranksnap run` asked for it. The actor is then the job's user."""
+    runs: tuple[Member, ...] = ()
+    """For a restart: the `run` processes that wait to take the job over."""
+
+    @model_validator(mode="after")
+    def _fits_its_kind(self) -> Self:
+        if self.files_only and self.kind != "checkpoint":
+            raise ValueError("files_only is for a checkpoint")
+        return self
 
 
 class StepRecord(Record):
@@ -73,3 +86,5 @@ class Checkpoint(Record):
     """Of the manifest. Restoring an image runs its contents, so the store alone is not trusted."""
     size: int
     stored_bytes: int
+    files_only: bool = False
+    """It holds only the job's --include files, and a restore starts the command afresh."""

@@ -22,6 +22,22 @@ def choose_targets(nodes: Sequence[str], node_map: Mapping[str, str]) -> dict[st
     return {node: target for target, node in sources.items()}
 
 
+def pair_nodes(saved: Mapping[str, int | None], targets: Mapping[str, int | None]) -> dict[str, str]:
+    """A target for each saved node. Both come with their places in the job, where those are known.
+
+    Places are matched first, then names, and what is left goes in order.
+    """
+    at: dict[int, str] = {}
+    for target, index in targets.items():
+        if index is not None and at.setdefault(index, target) != target:
+            raise Refused(f"{at[index]} and {target} both have the node index {index}. Give each its own.")
+    pairs = {node: at.pop(index) for node, index in saved.items() if index is not None and index in at}
+    free = set(targets) - set(pairs.values())
+    pairs |= {node: node for node in saved if node not in pairs and node in free}
+    rest = zip(sorted(set(saved) - set(pairs)), sorted(free - set(pairs.values())), strict=True)
+    return pairs | dict(rest)
+
+
 def move_addresses(old: Host, new: Host) -> dict[str, str]:
     """Pairs each of the old host's addresses with one of the new host's.
 

@@ -11,6 +11,7 @@ from ranksnap.model.manifest import NodeImage
 from ranksnap.model.operation import Checkpoint
 from ranksnap.model.rdma import DrainReport, IdTable
 from ranksnap.model.record import Record
+from ranksnap.model.release import Release
 
 
 class Limits(Record):
@@ -22,6 +23,8 @@ class Limits(Record):
     step_seconds: float
     transfer_seconds: float
     degraded_below: float
+    server: Release | None = None
+    """The release of the server that admitted it."""
 
 
 class Admission(Record):
@@ -47,6 +50,7 @@ class Attempt(Record):
     number: int = 0
     limits: Limits
     max_pause_seconds: float | None = None
+    files_only: bool = False
 
     @property
     def fence(self) -> tuple[int, int]:
@@ -154,6 +158,10 @@ class Placement(Record):
     outside: tuple[TcpSocket, ...]
     """Connections whose other end is not in the checkpoint."""
     gpu_map: dict[str, str]
+    attended: bool = False
+    """A `run --restore` waits on the target."""
+    remote: bool = False
+    """A user on another node asked for it, with `mpirun --restore`."""
 
 
 class WatchOrder(Record):

@@ -1,5 +1,6 @@
 """A process's control groups, of either version."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 
@@ -20,6 +21,11 @@ def folders(pid: int) -> list[Path]:
                 found.append(point / Path(path).relative_to(root))
                 break
     return found
+
+
+def join(pid: int, groups: Iterable[str]) -> None:
+    for group in groups:
+        Path(group, "cgroup.procs").write_text(str(pid))
 
 
 def memory_headroom(pid: int) -> int | None:

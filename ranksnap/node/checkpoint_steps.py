@@ -65,7 +65,8 @@ class CheckpointSteps:
             rdma=rdma,
             memory_bytes=found.memory_bytes,
             sockets=tuple(e.socket() for e in tcp.held_by(job.pids()) if e.state == tcp.LISTEN),
-            files=files.without(found.files, job.includes),
+            files=files.without(found.files, job.launch.includes),
+            container=job.caller.container,
         )
         warnings = (*rdma.warnings, *(preflight.rdma_warnings(ranks) if self._size > 1 else ()))
         note = f"{found.memory_bytes + gpu.bytes >> 20:,} MiB of memory"
@@ -193,8 +194,9 @@ class CheckpointSteps:
             raise NotQuiet(f"a connection to {waiting[0]} is waiting to be accepted, and would be lost")
         saved = SavedJob(
             footprint=self._footprint,
-            owner=job.owner,
-            includes=job.includes,
+            launch=job.launch,
+            caller=job.caller.remote(),
+            root=job.namespaces.root,
             streams=job.streams.inodes,
             threads=_threads(job.pids()),
             verbs_ranks=self._verbs_ranks,
@@ -205,7 +207,7 @@ class CheckpointSteps:
 
     def _save_files(self, image: Image) -> None:
         shm.save(self._job.namespaces.root, image.shm)
-        included.save(self._job.namespaces, self._job.owner, self._job.includes, image.included)
+        included.save(self._job, image.included)
         self._lost += processes.dead(self._frozen)  # CRIU would have saved it as one that had exited
         self._demand_all_alive()
 

@@ -9,7 +9,7 @@ import stat
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -118,16 +118,17 @@ class Channel:
 
     @contextmanager
     def _opened(self) -> Iterator[int]:
-        # A keeper that has pinned the folder names it by descriptor, which is the one link to follow.
-        pinned = self._folder.parent.name == "fd" and self._folder.is_relative_to("/proc")
-        try:
-            folder = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY | (0 if pinned else os.O_NOFOLLOW))
-        except NotADirectoryError:
-            raise StepError(f"the job has replaced its control folder {self._folder}") from None
-        try:
+        with ExitStack() as stack:
+            folder = None
+            # A container's root can replace the folder above it too.
+            for name in (self._folder.parent, self._folder.name):
+                try:
+                    folder = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder)
+                except NotADirectoryError:
+                    raise StepError(f"the job has replaced its control folder {self._folder}") from None
+                stack.callback(os.close, folder)
+            assert folder is not None
             yield folder
-        finally:
-            os.close(folder)
 
     @contextmanager
     def _pinned(self, suffix: str, has_type: Callable[[int], bool]) -> Iterator[str]:

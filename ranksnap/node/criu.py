@@ -8,13 +8,13 @@ import os
 import re
 import socket
 import subprocess
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 from ranksnap.model.errors import StepError
-from ranksnap.node import criu_schema, processes
+from ranksnap.node import cgroups, criu_schema, processes
 from ranksnap.node.init import LEADER
 from ranksnap.node.namespaces import Namespaces
 
@@ -30,6 +30,7 @@ class Criu:
         self._tools = tools
         self._namespaces = namespaces
         self._log = log
+        self._process: subprocess.Popen[bytes]
         self._request = criu_schema.message(tools, "criu_req")
         self._response = criu_schema.message(tools, "criu_resp")
 
@@ -42,9 +43,20 @@ class Criu:
         options = {"pid": LEADER, "leave_running": True, "link_remap": True, "ghost_limit": _GHOST_LIMIT}
         self._call("DUMP", images, options, {"pre-dump": before, "post-dump": after}, {})
 
-    def restore(self, images: Path, streams: Mapping[str, int]) -> None:
+    def restore(
+        self, images: Path, pids: Iterable[int], streams: Mapping[str, int], groups: Sequence[str] = ()
+    ) -> None:
+        """`pids` are those of the image's threads, and `groups` the cgroups that they are to be in."""
+
+        def join_cgroups() -> None:
+            """Once CRIU has probed the kernel, for which a cgroup may deny it devices."""
+            for pid in processes.children(self._process.pid):
+                cgroups.join(pid, groups)
+
+        self._namespaces.before_restore(pids)
         options = {"inherit_fd": [{"key": key, "fd": fd} for key, fd in streams.items()]}
-        self._call("RESTORE", images, options, {}, streams)
+        notices = {"pre-restore": join_cgroups, "post-restore": self._namespaces.after_restore}
+        self._call("RESTORE", images, options, notices, streams)
 
     def _call(
         self,
@@ -66,11 +78,18 @@ class Criu:
 
             folder, plugins = pass_on(images), f"/proc/self/fd/{pass_on(self._tools / 'plugins')}"
             env = {**os.environ, "CRIU_LIBS_DIR": plugins}
-            if not _may_read_limits():
+            init = self._namespaces.init
+            enter = ["nsenter", f"--target={init}", "--pid", "--mount", "--root", "--"]
+            if self._namespaces.container:
+                # CRIU starts among the node's files, and its plugin takes it into the container's.
+                enter = ["nsenter", f"--target={init}", "--pid", "--", "unshare", "--mount-proc", "--"]
+                places = (Path(f"/proc/{init}/ns/mnt"), self._namespaces.root)
+                env["RANKSNAP_ENTER"] = " ".join(str(pass_on(place)) for place in places)
+            if self._namespaces.container or not _may_read_limits():
                 env["LD_PRELOAD"] = f"{plugins}/{_KEEPER_PLUGIN}"
             program = [str(self._tools / "bin/criu"), "--no-default-config", "swrk", str(theirs.fileno())]
-            process = subprocess.Popen(
-                self._namespaces.enter(program),
+            self._process = process = subprocess.Popen(
+                [*enter, *program],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -82,7 +101,7 @@ class Criu:
             "images_dir_fd": -1,
             "images_dir": f"/proc/self/fd/{folder}",
             "log_to_stderr": True,
-            "notify_scripts": bool(notices),
+            "notify_scripts": True,
             "manage_cgroups_mode": "IGNORE",
             "network_lock": "SKIP",
             "file_locks": True,

@@ -31,7 +31,7 @@ class CriuImages:
         found = (_tcp_socket(entry.isk) for entry in self._files if entry.HasField("isk"))
         return tuple(filter(None, found))
 
-    def open_files(self) -> tuple[OpenFile, ...]:
+    def open_files(self, root: Path) -> tuple[OpenFile, ...]:
         """Those that a restore opens again by name."""
         descriptors = self._descriptor_ids()
         remaps = list(self._read(self._folder / "remap-fpath.img", "remap_file_path_entry"))
@@ -48,7 +48,7 @@ class CriuImages:
                 continue
             if stat.S_ISDIR(file.mode) or stat.S_ISREG(file.mode):
                 flags = file.flags if file.id in descriptors else None
-                found.append(files.describe(file.name, file.mode, file.size, flags))
+                found.append(files.describe(root, file.name, file.mode, file.size, flags))
         return files.merge(found)
 
     def prepare(self, addresses: Mapping[str, str], outside: Collection[TcpSocket]) -> None:
@@ -82,8 +82,10 @@ class CriuImages:
 
 def saved_footprint(tools: Path, image: Image) -> Footprint:
     """What preflight found, with the sockets and files as they were at the dump."""
-    saved, images = image.read(), CriuImages(tools, image.criu)
-    needed = files.without(images.open_files(), saved.includes)
+    if (saved := image.read()).footprint.files_only:
+        return saved.footprint
+    images = CriuImages(tools, image.criu)
+    needed = files.without(images.open_files(saved.root), saved.launch.includes)
     return saved.footprint.model_copy(update={"sockets": images.sockets(), "files": needed})
 
 

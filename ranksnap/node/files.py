@@ -4,7 +4,7 @@ import hashlib
 import os
 import stat
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from ranksnap.model.host import OpenFile
 
@@ -12,15 +12,15 @@ _SAMPLE = 4096
 _NOT_FILES = ("/dev/", "/proc/", "/sys/")
 
 
-def describe(path: str, mode: int, size: int, flags: int | None) -> OpenFile:
-    """`flags` are those of its descriptor, and None for a mapping."""
+def describe(root: Path, path: str, mode: int, size: int, flags: int | None) -> OpenFile:
+    """`root` is the job's. `flags` are those of its descriptor, and None for a mapping."""
     if stat.S_ISDIR(mode):
         return OpenFile(path=path, size=0, use="folder")
     if flags is None:
         return OpenFile(path=path, size=size, use="mapped")
     if flags & os.O_ACCMODE != os.O_RDONLY:
         return OpenFile(path=path, size=size, use="written")
-    return OpenFile(path=path, size=size, use="read", sample=_sample(path, size))
+    return OpenFile(path=path, size=size, use="read", sample=_sample(f"{root}{path}", size))
 
 
 def merge(files: Iterable[OpenFile]) -> tuple[OpenFile, ...]:
@@ -34,20 +34,20 @@ def without(files: Iterable[OpenFile], folders: Sequence[str]) -> tuple[OpenFile
     return tuple(file for file in files if not any(map(PurePath(file.path).is_relative_to, folders)))
 
 
-def problems(files: Iterable[OpenFile], node: str) -> Iterator[str]:
+def problems(root: Path, files: Iterable[OpenFile], node: str) -> Iterator[str]:
     for file in files:
-        if change := _change(file):
+        if change := _change(f"{root}{file.path}", file):
             yield f"{file.path} {change} on {node}. Put it back, or start the job with --include for it."
 
 
-def _change(file: OpenFile) -> str | None:
+def _change(path: str, file: OpenFile) -> str | None:
     try:
-        size = os.stat(file.path).st_size
+        size = os.stat(path).st_size
     except OSError:
         return "is missing"
     if file.use != "folder" and (size < file.size or (size > file.size and file.use == "mapped")):
         return f"has {size} bytes, not {file.size},"
-    if file.sample and file.sample != _sample(file.path, file.size):
+    if file.sample and file.sample != _sample(path, file.size):
         return "has changed"
     return None
 

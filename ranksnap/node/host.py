@@ -19,6 +19,7 @@ from ranksnap.model.host import Address, Footprint, Host
 from ranksnap.model.placement import move_addresses
 from ranksnap.model.steps import Target, TargetChecked
 from ranksnap.node import files, tcp
+from ranksnap.node.caller import Caller
 from ranksnap.node.gpu import local_gpus, plan_devices
 from ranksnap.node.image import Image
 from ranksnap.node.rdma import local_devices
@@ -58,14 +59,21 @@ def own_address(settings: Settings) -> str:
         return str(route.getsockname()[0])
 
 
-def check_target(settings: Settings, target: Target, leaving: list[int]) -> TargetChecked:
-    """Refuses with every reason at once. `leaving` are processes that will be gone before the restore."""
+def check_target(
+    settings: Settings, target: Target, leaving: list[int], caller: Caller | None = None
+) -> TargetChecked:
+    """Refuses with every reason at once.
+
+    `leaving` are processes that will be gone before the restore. `caller` waits to take the job over.
+    """
     saved = target.footprint
     here = describe(settings, gpus=bool(saved.gpu.ranks))
+    if saved.container and not (caller and caller.container):
+        raise Refused("the job ran in a container. Start `ranksnap run --restore` in a new one of its image.")
     problems = [
-        *_hardware_problems(saved, here),
+        *(() if saved.files_only else _hardware_problems(saved, here)),
         *_port_problems(saved, here, leaving),
-        *files.problems(saved.files, here.node),
+        *files.problems(Path(f"/proc/{caller.pid if caller else 'self'}/root"), saved.files, here.node),
     ]
     gpu_map = {}
     try:

@@ -3,7 +3,7 @@
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,13 +14,9 @@ from ranksnap.model.errors import StepError
 from ranksnap.model.host import Footprint, TcpSocket
 from ranksnap.model.record import Record
 from ranksnap.model.steps import Attempt
+from ranksnap.node.caller import Caller
 from ranksnap.node.gpu import Staging
-
-
-class Owner(Record):
-    uid: int
-    gid: int
-    groups: tuple[int, ...]
+from ranksnap.node.keeper_protocol import Launch
 
 
 class SavedJob(Record):
@@ -28,16 +24,18 @@ class SavedJob(Record):
 
     version: Literal[1] = 1
     footprint: Footprint
-    owner: Owner
-    includes: tuple[str, ...]
-    streams: tuple[int, ...]
+    launch: Launch
+    caller: Caller
+    root: Path = Path("/")
+    """Where the node that saved it could see the job's files."""
+    streams: tuple[int, ...] = ()
     """The inodes of the pipes that were its standard streams."""
-    threads: dict[int, tuple[int, ...]]
+    threads: Mapping[int, tuple[int, ...]] = {}
     """Each thread's id in the job, with its CPUs if it is pinned."""
-    running: tuple[int, ...]
+    running: tuple[int, ...] = ()
     """The ids of the processes that were stopped for the dump, and not by their user."""
-    verbs_ranks: int
-    closing: tuple[TcpSocket, ...]
+    verbs_ranks: int = 0
+    closing: tuple[TcpSocket, ...] = ()
     """The node's connections that belonged to no process any more, and so could not be saved."""
 
 

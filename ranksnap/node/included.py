@@ -1,27 +1,31 @@
 """The files that `run --include` saves with a job. They are read and written with the job's rights."""
 
-import subprocess
-from collections.abc import Sequence
+import os
+import tempfile
 from pathlib import Path
 from typing import IO
 
 from ranksnap.model.errors import StepError
-from ranksnap.node.image import Owner
-from ranksnap.node.namespaces import Namespaces
+from ranksnap.node import shm
+from ranksnap.node.workload import Workload
+
+_TARS = ("/usr/bin/tar", "/bin/tar")
 
 
-def save(namespaces: Namespaces, owner: Owner, includes: Sequence[str], archive: Path) -> None:
-    present = [path for path in map(Path, includes) if (namespaces.root / path.relative_to("/")).exists()]
-    if present:
-        names = [str(path.relative_to("/")) for path in present]
+def present(job: Workload) -> list[str]:
+    return [path for path in job.launch.includes if _exists(job, path)]
+
+
+def save(job: Workload, archive: Path) -> None:
+    if names := [os.fsencode(path[1:]).decode("latin-1") for path in present(job)]:
         with archive.open("wb") as file:
-            _tar(namespaces, owner, ["--create", "--sparse", "--", *names], None, file)
+            _tar(job, ["--create", "--sparse", "--", *names], file)
 
 
-def load(namespaces: Namespaces, owner: Owner, archive: Path) -> None:
+def load(job: Workload, archive: Path) -> None:
     def extract(*options: str) -> None:
         with archive.open("rb") as file:
-            _tar(namespaces, owner, ["--extract", "--same-permissions", *options], file, None)
+            _tar(job, ["--extract", "--same-permissions", *options], file)
 
     if archive.exists():
         try:
@@ -30,12 +34,16 @@ def load(namespaces: Namespaces, owner: Owner, archive: Path) -> None:
             extract()  # a read-only file can only be replaced
 
 
-def _tar(
-    namespaces: Namespaces, owner: Owner, words: list[str], source: IO[bytes] | None, sink: IO[bytes] | None
-) -> None:
-    groups = f"--groups={','.join(map(str, owner.groups))}" if owner.groups else "--clear-groups"
-    as_owner = ["setpriv", f"--reuid={owner.uid}", f"--regid={owner.gid}", groups, "--reset-env", "--"]
-    command = namespaces.enter([*as_owner, "tar", "--numeric-owner", "--file=-", "--directory=/", *words])
-    done = subprocess.run(command, stdin=source, stdout=sink, stderr=subprocess.PIPE)
-    if done.returncode:
-        raise StepError(f"cannot copy the --include files: {done.stderr.decode(errors='replace').strip()}")
+def _exists(job: Workload, path: str) -> bool:
+    return os.path.lexists(shm.seen_from(job.namespaces.root, Path(path)))
+
+
+def _tar(job: Workload, words: list[str], archive: IO[bytes]) -> None:
+    if not (tar := next((path for path in _TARS if _exists(job, path)), None)):
+        raise StepError("--include needs GNU tar among the job's own files. Add it to the image.")
+    with tempfile.TemporaryFile() as errors:
+        streams = [archive.fileno(), archive.fileno(), errors.fileno()]
+        if job.namespaces.run(job.caller, [tar, "--numeric-owner", "--file=-", *words], streams):
+            errors.seek(0)
+            cause = errors.read(4096).decode(errors="replace").strip()
+            raise StepError(f"cannot copy the --include files: {cause}")

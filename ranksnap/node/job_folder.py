@@ -22,6 +22,7 @@ class Stay(Record):
     size: int
     arrival: NewEvent | None = None
     """What the agent reports for a job that `run` started. A restore's workflow reports its own."""
+    index: int | None = None
 
 
 @dataclass(frozen=True)

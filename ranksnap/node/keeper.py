@@ -11,13 +11,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, get_type_hints
 
-from ranksnap import paths
+from ranksnap import paths, release
 from ranksnap.model.errors import RanksnapError, StepError
 from ranksnap.model.events import NewEvent
 from ranksnap.model.record import Record
 from ranksnap.model.steps import Attempt, Dismissal, Done, Presence
 from ranksnap.node import fork_server, wire
+from ranksnap.node.attended_restore import AttendedRestore
 from ranksnap.node.checkpoint_steps import CheckpointSteps
+from ranksnap.node.files_only_steps import FilesOnlySteps
 from ranksnap.node.handle import Handle
 from ranksnap.node.job_folder import JobFolder, departure_event
 from ranksnap.node.keeper_protocol import Census, LeaseState, Orders, Reply, Request, UndoOrder
@@ -31,6 +33,12 @@ log = logging.getLogger("keeper")
 _TICK_SECONDS = 0.1
 _PATIENCE_SECONDS = 5.0
 
+_Step = Callable[[Attempt, Any], Record]
+
+
+def _by_name(*steps: _Step) -> dict[str, _Step]:
+    return {step.__name__: step for step in steps}
+
 
 class Keeper:
     def __init__(self, orders: Orders, handle: Handle | None) -> None:
@@ -41,19 +49,18 @@ class Keeper:
         self._job = Workload(stay.node, self._folder, paths.tools(), orders.caller, orders.gpu_call_seconds)
         self._lease = Lease()
         self._checkpoint = checkpoint = CheckpointSteps(self._job, self._lease, stay.user, stay.size)
-        self._restore = restore = RestoreSteps(self._job, self._lease)
-        steps: list[Callable[[Attempt, Any], Record]] = [
-            *(
-                checkpoint.preflight,
-                checkpoint.stage,
-                checkpoint.quiesce,
-                checkpoint.drain,
-                checkpoint.cuda_checkpoint,
-            ),
-            *(checkpoint.dump, checkpoint.reregister, checkpoint.resume),
+        self._restore = restore = (
+            AttendedRestore(self._job, self._lease, handle, orders.launch, orders.caller)
+            if handle and orders.launch and orders.caller
+            else RestoreSteps(self._job, self._lease)
+        )
+        files = FilesOnlySteps(self._job, self._lease, stay.user)
+        self._steps = _by_name(
+            *(checkpoint.preflight, checkpoint.stage, checkpoint.quiesce, checkpoint.drain),
+            *(checkpoint.cuda_checkpoint, checkpoint.dump, checkpoint.reregister, checkpoint.resume),
             *(restore.prepare, restore.restore, restore.connect, restore.release),
-        ]
-        self._steps = {step.__name__: step for step in steps}
+        )
+        self._files_only_steps = _by_name(files.preflight, files.dump, files.resume)
         self._dismissed_by: Attempt | None = None
         self._departure: NewEvent
         self._departed = threading.Event()
@@ -65,8 +72,11 @@ class Keeper:
         if orders.restore:
             self._restore.expect(orders.restore)
         elif orders.launch and orders.caller and self._handle:
-            start_command(job, orders.launch, orders.caller)
-            self._handle.attach(job, detach=orders.launch.detach, warning=orders.warning)
+            job.belong_to(orders.launch, orders.caller)
+            start_command(job)
+            self._handle.take_streams(job)
+            self._handle.attach(job, orders.warning)
+            job.streams.begin()
         threading.Thread(target=self._accept, daemon=True).start()
         threading.Thread(target=self._watch_lease, daemon=True).start()
         job.ended.wait()
@@ -86,8 +96,9 @@ class Keeper:
             self._checkpoint.unpin()
         self._lease.end_pause()
         job.flush(_PATIENCE_SECONDS)
+        recorded = "killed" if reason == "exited" and self._handle and self._handle.evicted else reason
         self._departure = departure_event(
-            stay.job, stay.node, stay.keeper, stay.user, reason, exit_code, paused
+            stay.job, stay.node, stay.keeper, stay.user, recorded, exit_code, paused
         )
         if by and reason in ("stopped", "killed"):
             self._departure = self._departure.model_copy(
@@ -101,8 +112,12 @@ class Keeper:
         for thread in list(self._answering):
             thread.join(max(0.0, deadline - time.monotonic()))
         job.flush(None)
-        if self._handle:
+        # Why a restore failed is for the agent to tell, which hears it from the workflow.
+        if self._handle and self._handle.attached and not self._rolled_back():
             self._handle.report_end(reason, exit_code)
+
+    def _rolled_back(self) -> bool:
+        return self._dismissed_by is not None and self._dismissed_by == self._orders.restore
 
     def _accept(self) -> None:
         listener = socket.socket(fileno=self._orders.listener)
@@ -132,6 +147,10 @@ class Keeper:
 
     def _answer(self, request: Request, connection: socket.socket) -> Record:
         job, attempt = self._job, request.attempt
+        steps = self._files_only_steps if attempt and attempt.files_only else self._steps
+        if attempt and request.verb == "preflight":
+            who = f"the keeper of job {attempt.job} on {job.node}"
+            release.RUNNING.demand_server(attempt.limits.server, who)
         match request.verb:
             case "wait":
                 while not self._departed.wait(60):
@@ -153,7 +172,7 @@ class Keeper:
                 job.end(Dismissal.model_validate(request.argument).reason)
                 self._departed.wait()
                 return Presence(departure=self._departure, pause_seconds=self._lease.pause_seconds)
-            case verb if attempt and (step := self._steps.get(verb)):
+            case verb if attempt and (step := steps.get(verb)):
                 kind = list(get_type_hints(step).values())[1]
                 argument = kind.model_validate(request.argument)
                 key = f"{verb} {hash(json.dumps(request.argument))}"
@@ -164,7 +183,9 @@ class Keeper:
 def main() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", level=logging.INFO)
     orders = fork_server.serve()
-    handle = None if orders.handle is None else Handle(socket.socket(fileno=orders.handle))
+    handle = None
+    if orders.handle is not None and orders.launch:
+        handle = Handle(socket.socket(fileno=orders.handle), orders.stay.keeper, detach=orders.launch.detach)
     try:
         Keeper(orders, handle).run()
     except (RanksnapError, OSError) as error:

@@ -5,6 +5,8 @@ from typing import Annotated
 from pydantic import Field, JsonValue
 
 from ranksnap.model import errors
+from ranksnap.model.ids import Name
+from ranksnap.model.job import Periodic
 from ranksnap.model.process import Process
 from ranksnap.model.rdma import RdmaDevice
 from ranksnap.model.record import Record
@@ -28,6 +30,19 @@ class Launch(Record):
     env: dict[Bytes, Bytes]
     cwd: Bytes
     includes: tuple[Annotated[str, Field(pattern=r"^/[^\x00]")], ...] = ()
+    index: int | None = Field(default=None, ge=0)
+    periodic: Periodic | None = None
+    restore_wait: float | None = Field(default=None, gt=0, le=86_400)
+    """Set by `--restore`: for how many seconds it waits for the services and for the other nodes."""
+    others: tuple[Name, ...] = ()
+    """For `mpirun --restore`: the job's other nodes."""
+
+
+class Stop(Record):
+    """What `ranksnap run` asks for on a signal. The keeper's id is the one that it was told at its start."""
+
+    job: str
+    keeper: str = Field(pattern=r"^[0-9a-f]{16}$")
 
 
 class RemoteLaunch(Record):
@@ -36,7 +51,10 @@ class RemoteLaunch(Record):
 
 
 class Orders(Record):
-    """What a keeper reads on its standard input: a command to start, or a restore to wait for."""
+    """What a keeper reads on its standard input: a command to start, or a restore to wait for.
+
+    With both, the restored job takes the place of the command.
+    """
 
     stay: Stay
     listener: int

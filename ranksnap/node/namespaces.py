@@ -10,34 +10,30 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from queue import SimpleQueue
+from typing import Any
 
 from ranksnap.model.errors import StepError
-from ranksnap.node import syscalls, wire
-from ranksnap.node.caller import Caller, open_mounts
+from ranksnap.node import processes, seccomp, syscalls, wire
+from ranksnap.node.caller import Caller, opened_mounts
 
 
 class Namespaces:
     def __init__(self, caller: Caller | None, on_exit: Callable[[int | None], object]) -> None:
         """Copies the caller's mounts, or else the keeper's. `on_exit` gets None if init itself died."""
-        self._caller = caller
+        self.container = bool(caller and caller.container)
+        self._filters = _filters(caller.pid) if caller and caller.pid and self.container else []
         self._on_exit = on_exit
-        self._replies: SimpleQueue[dict[str, str]] = SimpleQueue()
+        self._replies: SimpleQueue[dict[str, Any]] = SimpleQueue()
         self._closed = False
-        syscalls.set_process_flag(syscalls.PR_SET_CHILD_SUBREAPER)  # so that `close` can wait for init
+        syscalls.prctl(syscalls.PR_SET_CHILD_SUBREAPER, 1)  # so that `close` can wait for init
         self._socket, theirs = socket.socketpair()
-        with theirs, ExitStack() as stack:
-            mounts = []
-            if caller and caller.pid:
-                own = stack.enter_context(open(open_mounts(caller)))
-                # Entering the namespace that the keeper is in already would only undo a chroot.
-                if not os.path.samestat(os.fstat(own.fileno()), os.stat("/proc/self/ns/mnt")):
-                    mounts.append(own.fileno())
-            wire.send_json(self._socket, {}, mounts)
+        with theirs, opened_mounts(caller) as mounts:
+            wire.send_json(self._socket, {"container": self.container}, mounts)
             command = [sys.executable, "-m", "ranksnap.node.init", str(theirs.fileno())]
             made = subprocess.run(command, pass_fds=[theirs.fileno()], stdout=subprocess.PIPE, check=False)
         frame = wire.receive(self._socket)
         if error := frame.json().get("error") if frame else "init exited":
-            raise StepError(f"cannot make the job's namespaces ({error}). The agent must run as root.")
+            raise StepError(f"cannot make the job's namespaces: {error}. See docs/limits.md.")
         self.init = int(made.stdout)
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -46,21 +42,25 @@ class Namespaces:
         """The job's `/`, as the keeper reaches it."""
         return Path(f"/proc/{self.init}/root")
 
-    def enter(self, command: Sequence[str]) -> list[str]:
-        """The command line that runs a program among the job's PIDs and mounts."""
-        return ["nsenter", f"--target={self.init}", "--mount", "--pid", "--root", "--", *command]
-
-    def start(self, argv: Sequence[str], env: dict[str, str], cwd: str, streams: Sequence[int]) -> None:
+    def start(
+        self, caller: Caller, argv: Sequence[str], env: dict[str, str], cwd: str, streams: Sequence[int]
+    ) -> None:
         """Starts PID 2 as the caller. Text is bytes, decoded as Latin-1."""
-        assert self._caller
-        with ExitStack() as stack:
-            cgroups = [stack.enter_context(open(f"{c}/cgroup.procs", "w")) for c in self._caller.cgroups]
-            order = {"argv": argv, "env": env, "cwd": cwd, "caller": self._caller.model_dump()}
-            self._ask(order, [*streams, *(file.fileno() for file in cgroups)])
+        self._spawn("start", caller, streams, argv=argv, env=env, cwd=cwd)
 
-    def keep_free(self, pids: Iterable[int]) -> None:
+    def run(self, caller: Caller, argv: Sequence[str], streams: Sequence[int]) -> int:
+        """Runs a program beside the job, with the job's rights, and returns its exit code."""
+        # What it writes is not for the job's memory limit to bear. A container's program stays confined.
+        user = caller if self.container else caller.remote()
+        return self._spawn("run", user, streams, argv=argv, env={}, cwd="/")
+
+    def before_restore(self, pids: Iterable[int]) -> None:
         """Makes sure that what starts next in the job takes none of these ids."""
-        self._ask({"pids": list(pids)})
+        self._ask({"verb": "before restore", "pids": list(pids)})
+
+    def after_restore(self) -> None:
+        """Called before the restored processes can run."""
+        self._ask({"verb": "after restore"})
 
     def close(self) -> None:
         """Ends every process of the job, and returns once they are gone."""
@@ -69,11 +69,18 @@ class Namespaces:
             os.kill(self.init, signal.SIGKILL)
             os.waitpid(self.init, 0)
 
-    def _ask(self, order: object, fds: Sequence[int] = ()) -> None:
+    def _spawn(self, verb: str, caller: Caller, streams: Sequence[int], **command: object) -> int:
+        with ExitStack() as stack:
+            cgroups = [stack.enter_context(open(f"{c}/cgroup.procs", "w")) for c in caller.cgroups]
+            order = {"verb": verb, "caller": caller.model_dump(), "filters": self._filters, **command}
+            return self._ask(order, [*streams, *(file.fileno() for file in cgroups)])
+
+    def _ask(self, order: object, fds: Sequence[int] = ()) -> int:
         with suppress(ConnectionError):
             wire.send_json(self._socket, order, fds)
-        if error := self._replies.get().get("error"):
-            raise StepError(f"cannot start the job: {error}")
+        if error := (reply := self._replies.get()).get("error"):
+            raise StepError(f"cannot start a program in the job: {error}")
+        return int(reply["code"])
 
     def _listen(self) -> None:
         while frame := wire.receive(self._socket):
@@ -85,3 +92,13 @@ class Namespaces:
         self._replies.put({"error": "its init died"})
         if not self._closed:
             self._on_exit(None)
+
+
+def _filters(pid: int) -> list[str]:
+    try:
+        filtered = processes.read_status(pid).get("Seccomp", "0") != "0"
+        return [program.hex() for program in seccomp.filters_of(pid)] if filtered else []
+    except OSError as error:
+        raise StepError(
+            f"cannot read the container's seccomp profile ({error.strerror}). Run the agent with none."
+        ) from None

@@ -75,7 +75,7 @@ class Inspection:
                 mapped[fields[5]] = f"{start:x}-{end:x}"
         for path, span in mapped.items():
             with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
-                if fault := self._file_fault(path, os.stat(f"/proc/{rank.pid}/map_files/{span}"), None):
+                if fault := self._file_fault(rank, path, os.stat(f"/proc/{rank.pid}/map_files/{span}"), None):
                     yield f"{rank} {fault}"
 
     def _descriptor_fault(self, rank: Process, fd: int, link: str) -> str | None:
@@ -83,7 +83,7 @@ class Inspection:
         kind, _, name = link.partition(":")
         if link.startswith("/"):
             flags = int(_fdinfo(rank, fd).get("flags", "0"), 8)
-            return self._file_fault(link, os.stat(f"/proc/{rank.pid}/fd/{fd}"), flags)
+            return self._file_fault(rank, link, os.stat(f"/proc/{rank.pid}/fd/{fd}"), flags)
         if name == "[io_uring]":
             return "has an io_uring, which cannot be saved. Turn it off in the library that opens it."
         if kind == "anon_inode" and name not in _KNOWN_INODES:
@@ -95,7 +95,7 @@ class Inspection:
             )
         return None
 
-    def _file_fault(self, path: str, found: os.stat_result, flags: int | None) -> str | None:
+    def _file_fault(self, rank: Process, path: str, found: os.stat_result, flags: int | None) -> str | None:
         if stat.S_ISCHR(found.st_mode) or stat.S_ISBLK(found.st_mode):
             if path.startswith(_CARRIED_DEVICES) or path in (*_PLAIN_DEVICES, *_MASTERS, *self._terminals):
                 return None
@@ -104,7 +104,8 @@ class Inspection:
             return f"has {path} open, which cannot be saved. Close the file, {_SEE_LIMITS}"
         if not path.endswith(_DELETED):
             if stat.S_ISREG(found.st_mode) or stat.S_ISDIR(found.st_mode):
-                self._files.append(files.describe(path, found.st_mode, found.st_size, flags))
+                root = Path(f"/proc/{rank.pid}/root")
+                self._files.append(files.describe(root, path, found.st_mode, found.st_size, flags))
         elif found.st_nlink and not path.startswith(("/dev/", "/SYSV", "/memfd:", "/anon_hugepage", "/[")):
             return (
                 f"has {path.removesuffix(_DELETED)} open, which was removed but lives on under another "

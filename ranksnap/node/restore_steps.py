@@ -9,6 +9,7 @@ from ranksnap.model.steps import Attempt, Done, IdTables, Nothing, Placement, Re
 from ranksnap.node import included, processes, shm, tcp
 from ranksnap.node.criu_images import CriuImages
 from ranksnap.node.image import Image, SavedJob
+from ranksnap.node.launch import start_command
 from ranksnap.node.lease import Lease
 from ranksnap.node.workload import Workload
 
@@ -32,22 +33,30 @@ class RestoreSteps:
     def prepare(self, attempt: Attempt, placement: Placement) -> Done:
         job, image = self._job, Image.of(attempt)
         self._saved, self._gpu_map = image.read(), placement.gpu_map
-        job.belong_to(self._saved.owner, self._saved.includes)
+        self._settle_in()
+        if self._saved.footprint.files_only:
+            included.load(job, image.included)
+            return Done(note="files only")
         images = CriuImages(job.tools, image.criu)
         images.prepare(placement.addresses, set(placement.outside))
         shm.load(job.namespaces.root, image.shm)
-        included.load(job.namespaces, job.owner, image.included)
+        included.load(job, image.included)
         sockets = images.sockets()
         tcp.wait_until_free(s.local for s in sockets if s.peer is None)
         job.network.take(sockets)
         closed = len(placement.outside)
         return Done(note=f"closed {closed} connections that led outside the job" if closed else "")
 
+    def _settle_in(self) -> None:
+        self._job.belong_to(self._saved.launch, self._saved.caller)
+
     def restore(self, attempt: Attempt, _: Nothing) -> Revived:
         job, saved = self._job, self._saved
-        job.namespaces.keep_free(saved.threads)
-        job.criu().restore(Image.of(attempt).criu, job.streams.replacing(saved.streams))
-        job.streams.begin(None)
+        if saved.footprint.files_only:
+            return Revived(skipped=True, note="the command starts afresh")
+        streams = job.streams.replacing(saved.streams)
+        job.criu().restore(Image.of(attempt).criu, saved.threads, streams, job.caller.cgroups)
+        job.streams.begin()
         ranks = job.processes()
         job.stopped = [rank.pid for rank in ranks if rank.job_pid in saved.running]
         for rank in ranks:
@@ -62,9 +71,12 @@ class RestoreSteps:
         return Revived(table=job.verbs.rebuild(ranks), gpus=self._gpus())
 
     def _pin(self, pid: int) -> None:
+        """Each thread gets its old CPUs, unless a scheduler has given the job others."""
+        allowed = self._job.caller.cpus
         for tid in processes.threads(pid):
             inner = processes.inner_pid(processes.read_fields(pid, f"task/{tid}/status"))
-            if cpus := self._saved.threads.get(inner):
+            old = self._saved.threads.get(inner, ())
+            if cpus := (old if not allowed or set(old) <= set(allowed) else ()) or allowed:
                 with suppress(OSError):  # this node has none of them
                     os.sched_setaffinity(tid, cpus)
 
@@ -78,9 +90,13 @@ class RestoreSteps:
         job = self._job
         if dead := processes.dead(self._held):
             raise StepError(f"{', '.join(map(str, dead))} died before the job was released")
-        job.proceed()
-        job.verbs.release(job.processes())
-        job.unlock(attempt.limits.gpu_lock_seconds)
+        if self._saved.footprint.files_only:
+            start_command(job)
+            job.streams.begin()
+        else:
+            job.proceed()
+            job.verbs.release(job.processes())
+            job.unlock(attempt.limits.gpu_lock_seconds)
         self._lease.finish()
         return Done(gpus=self._gpus())
 

@@ -30,23 +30,31 @@ class Streams:
         self._writing = threading.Lock()
         self._handle: socket.socket | None = None
         self._pumps: list[threading.Thread] = []
-        (stdin, self.input), (out, stdout), (err, stderr) = os.pipe(), os.pipe(), os.pipe()
+        (stdin, self._input), (out, stdout), (err, stderr) = os.pipe(), os.pipe(), os.pipe()
         self._outputs = {wire.STDOUT: out, wire.STDERR: err}
         self.job_ends = (stdin, stdout, stderr)
         self.inodes = tuple(os.fstat(fd).st_ino for fd in self.job_ends)
         for fd in self.job_ends:
             os.fchown(fd, uid, gid)  # or the job could not open /dev/stdout
 
-    def begin(self, handle: socket.socket | None) -> None:
-        """Called once the job holds its ends, and the handle, if any, holds `input`."""
+    def attach(self, handle: socket.socket) -> int:
+        """Called before `begin`. Returns the writing end of the job's input, which is otherwise empty."""
         self._handle = handle
-        for fd in (self.input, *self.job_ends):
+        return os.dup(self._input)
+
+    def begin(self) -> None:
+        """Called once the job holds its ends."""
+        for fd in (self._input, *self.job_ends):
             os.close(fd)
         self._pumps = [
             threading.Thread(target=self._pump, args=o, daemon=True) for o in self._outputs.items()
         ]
         for pump in self._pumps:
             pump.start()
+
+    def between_writes(self) -> threading.Lock:
+        """For whoever else writes to the handle."""
+        return self._writing
 
     def replacing(self, inodes: Sequence[int]) -> dict[str, int]:
         """CRIU's names for an image's streams, each with the descriptor that takes its place."""

@@ -10,8 +10,11 @@ CLONE_NEWIPC = 0x8000000
 CLONE_NEWPID = 0x20000000
 
 MS_NOSUID, MS_NODEV, MS_NOEXEC = 2, 4, 8
-MS_REC, MS_SLAVE = 0x4000, 0x80000
+MS_BIND, MS_REC, MS_SLAVE = 0x1000, 0x4000, 0x80000
+_MNT_DETACH = 2
 
+PR_SET_SECCOMP = 22
+PR_CAPBSET_READ, PR_CAPBSET_DROP = 23, 24
 PR_SET_CHILD_SUBREAPER = 36
 PR_SET_NO_NEW_PRIVS = 38
 
@@ -36,13 +39,22 @@ def setns(fd: int, kind: int) -> None:
 
 
 def mount(kind: str, target: str, flags: int, options: str = "") -> None:
+    """For a bind mount, `kind` is the source."""
     name = kind.encode()
     result = _libc.mount(name, target.encode(), name, ctypes.c_ulong(flags), options.encode())
     _checked(result, f"mount {target}")
 
 
-def set_process_flag(option: int) -> None:
-    _checked(_libc.prctl(option, *map(ctypes.c_ulong, (1, 0, 0, 0))), "prctl")
+def detach(target: str) -> None:
+    _checked(_libc.umount2(target.encode(), _MNT_DETACH), f"umount {target}")
+
+
+def prctl(option: int, first: int, second: int = 0) -> int:
+    return _checked(_libc.prctl(option, *map(ctypes.c_ulong, (first, second, 0, 0))), "prctl")
+
+
+def ptrace(request: int, pid: int, address: int = 0, data: int = 0) -> int:
+    return _checked(_libc.ptrace(*map(ctypes.c_long, (request, pid, address, data))), "ptrace")
 
 
 def pidfd_getfd(pidfd: int, fd: int) -> int:

@@ -5,11 +5,13 @@ import os
 import socket
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 MESSAGE, STDOUT, STDERR = 0, 1, 2
+STOP = 3
+"""The kind of a request to the agent for a checkpoint that stops a job."""
 HEADER = struct.Struct("!BI")
 """The frame's kind, and the length of what follows."""
 MAX_FRAME = 256 << 20
@@ -34,6 +36,13 @@ def send(sock: socket.socket, data: bytes, kind: int = MESSAGE, fds: Sequence[in
 
 def send_json(sock: socket.socket, message: object, fds: Sequence[int] = ()) -> None:
     send(sock, json.dumps(message).encode(), fds=fds)
+
+
+def offer_json(sock: socket.socket, message: object) -> None:
+    """For the agent, which no caller may hold up: one that has gone, or does not read, goes without."""
+    data = json.dumps(message).encode()
+    with suppress(OSError):
+        sock.send(HEADER.pack(MESSAGE, len(data)) + data, socket.MSG_DONTWAIT)
 
 
 def receive(sock: socket.socket, limit: int = MAX_FRAME, *, with_fds: bool = False) -> Frame | None:

@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 from ranksnap.model.job import Departure
@@ -13,17 +13,21 @@ from ranksnap.node.collectives import Cut
 from ranksnap.node.criu import Criu
 from ranksnap.node.gpu import Gpus, Staging
 from ranksnap.node.hooks import Hooks
-from ranksnap.node.image import Image, Owner
+from ranksnap.node.image import Image
 from ranksnap.node.job_folder import JobFolder
+from ranksnap.node.keeper_protocol import Launch
 from ranksnap.node.namespaces import Namespaces
 from ranksnap.node.network_lock import NetworkLock
 from ranksnap.node.rdma import Verbs
 from ranksnap.node.streams import Streams
 
+_SECRETS = ("RANKSNAP_TOKEN", "RANKSNAP_TEMPORAL_API_KEY", "RANKSNAP_DATABASE")
+"""The job does not get these, or they would be in every checkpoint."""
+
 
 class Workload:
-    owner: Owner
-    includes: tuple[str, ...]
+    launch: Launch
+    caller: Caller
     streams: Streams
 
     def __init__(
@@ -47,9 +51,10 @@ class Workload:
         self.stopped: list[int] = []
         """The processes that ranksnap has stopped, and must continue."""
 
-    def belong_to(self, owner: Owner, includes: Sequence[str]) -> None:
-        self.owner, self.includes = owner, tuple(includes)
-        self.streams = Streams(self._folder.log, owner.uid, owner.gid)
+    def belong_to(self, launch: Launch, caller: Caller) -> None:
+        env = {name: value for name, value in launch.env.items() if name not in _SECRETS}
+        self.launch, self.caller = launch.model_copy(update={"env": env}), caller
+        self.streams = Streams(self._folder.log, caller.uid, caller.gid)
 
     def criu(self) -> Criu:
         return Criu(self.tools, self.namespaces, self._folder.criu_log)

@@ -93,6 +93,13 @@ class Store:
             )
         return await asyncio.to_thread(_parse_manifest, checkpoint, data)
 
+    async def check(self, manifest: Manifest) -> None:
+        """Raises unless each index is sound, and each pack has its size and is not known to be damaged."""
+        await _load("_check")
+        from ranksnap.storage._check import check
+
+        await check(self._objects, manifest)
+
     async def drop(self, checkpoint: str) -> None:
         """Abort or remove a checkpoint, for good. `collect` frees its room."""
         await self._objects.put(_layout.tombstone(checkpoint), b"")

@@ -2,8 +2,7 @@ import shutil
 
 import pytest
 
-from ranksnap.toolchain import apt
-from ranksnap.toolchain.commands import run
+from tests.images import debian
 
 
 def findings(result):
@@ -13,27 +12,6 @@ def findings(result):
 
 def with_result(found, wanted):
     return {name for name, (result, _) in found.items() if result == wanted}
-
-
-def debian(suite, root):
-    """Just a shell, and the suite's glibc."""
-    apt.install(["mmdebstrap"], print)
-    options = [f"--aptopt={option}" for option in apt.network_options()]
-    source = f"deb {apt.mirror(print)} {suite} main"
-    run(
-        "mmdebstrap",
-        "--variant=extract",
-        "--include=dash",
-        f"--keyring={apt.KEYRING}",
-        *options,
-        suite,
-        root,
-        source,
-    )
-    for name in ("bin", "lib", "lib64"):
-        if not (root / name).exists():
-            (root / name).symlink_to(f"usr/{name}")
-    return root
 
 
 def test_a_working_node_passes_and_is_warned_when_rdma_is_turned_off(lab):
@@ -73,9 +51,9 @@ def examine_image(new_cluster, root):
     return findings(new_cluster().ranksnap("doctor", "--rootfs", root, "--json", check=False))["image"]
 
 
-@pytest.mark.parametrize("suite", [pytest.param("bookworm", marks=pytest.mark.full), "trixie"])
-def test_a_job_is_saved_inside_a_debian_image(new_cluster, tmp_path, suite):
-    assert examine_image(new_cluster, debian(suite, tmp_path / "root"))[0] == "ok"
+@pytest.mark.parametrize("suite", ["bookworm", "trixie"])
+def test_a_job_is_saved_inside_a_debian_image(new_cluster, suite):
+    assert examine_image(new_cluster, debian(suite))[0] == "ok"
 
 
 def test_an_image_built_on_musl_is_refused_by_name(new_cluster, tmp_path):

@@ -9,8 +9,9 @@ from ranksnap.ledger import Ledger
 
 
 def rows(version):
-    lines = (Path(__file__).parent / f"fixtures/events-v{version}.jsonl").read_text().splitlines()
-    return list(map(json.loads, lines))
+    """Each fixture goes on from the one before it, as a log does over an upgrade."""
+    files = (Path(__file__).parent / f"fixtures/events-v{n}.jsonl" for n in range(1, version + 1))
+    return [json.loads(line) for file in files for line in file.read_text().splitlines()]
 
 
 async def load(url, version):

@@ -9,6 +9,7 @@ import pytest
 from ranksnap.ledger import Ledger, audit, log, tables
 from ranksnap.model.audit import EventFilter
 from ranksnap.model.errors import NotFound, Refused
+from ranksnap.model.retention import Policy
 from tests.ledger import facts as f
 
 NOON = datetime(2026, 3, 1, 12, tzinfo=UTC)
@@ -38,9 +39,7 @@ async def history(ledger):
 
 
 async def projections(sql):
-    return {
-        t.name: sorted(map(tuple, await sql.fetch(f"SELECT * FROM {t.name}"))) for t in tables.PROJECTIONS
-    }
+    return {t.name: sorted(map(repr, await sql.fetch(f"SELECT * FROM {t.name}"))) for t in tables.PROJECTIONS}
 
 
 async def test_each_filter_finds_its_events_over_several_pages(ledger, history):
@@ -157,7 +156,7 @@ async def act_at_random(ledger, seed, turns):
         node, other = rng.sample([f"n{turn // 15 + i}" for i in range(3)], 2)
         number = rng.choice(operations[job][-2:])
         with contextlib.suppress(Refused, NotFound):
-            match rng.randrange(10):
+            match rng.randrange(13):
                 case 0:
                     await ledger.join(f.joined(node, job=job))
                 case 1:
@@ -176,6 +175,17 @@ async def act_at_random(ledger, seed, turns):
                 case 7:
                     await ledger.tokens.create(node, "reader", "research")
                     await ledger.tokens.revoke(other, "research")
+                case 8:
+                    await ledger.retention.set(
+                        rng.choice([job, None]), Policy(keep_last=turn + 1), "research"
+                    )
+                    await ledger.retention.set(rng.choice("ab"), None, "research")
+                case 9:
+                    saved = await ledger.checkpoint(f.op(number))
+                    await ledger.retention.pin(saved, rng.choice([None, "best"]), "research")
+                case 10:
+                    step = rng.choice(["quiesce", "restore", "resume"])
+                    await ledger.append([f.step(number, step, node, job=job, gpus=("GPU-a",))])
                 case _:
                     await ledger.append([f.finished(n, job=job) for n in operations[job][-4:]])
 
@@ -188,7 +198,8 @@ async def test_rebuilt_projections_equal_the_live_ones(ledger, sql, monkeypatch,
     for batch in (7, 500):
         monkeypatch.setattr(audit, "_BATCH", batch)
         await sql.execute(
-            "TRUNCATE head, operations, tokens, subjects; UPDATE jobs SET job = job || '-stray'"
+            "TRUNCATE head, operations, steps, tokens, subjects, policies, gpu_locks;"
+            " UPDATE jobs SET job = job || '-stray'"
         )
         assert (await ledger.audit.rebuild()).events == await sql.fetchval("SELECT count(*) FROM events")
         assert await projections(sql) == live

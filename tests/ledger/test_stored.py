@@ -6,10 +6,12 @@ from typing import get_args
 
 import asyncpg
 import pytest
+from sqlalchemy.ext.asyncio import create_async_engine
 
-from ranksnap.ledger import log
+from ranksnap.ledger import Ledger, database, log
 from ranksnap.model.audit import EventFilter, EventType
 from ranksnap.model.events import EventBody
+from ranksnap.model.operation import Operation, StepRecord
 from tests.ledger import facts as f
 from tests.ledger.stored import load, rows
 
@@ -60,4 +62,35 @@ async def test_the_views_answer_in_sql_and_are_all_that_a_reader_can_see(stored,
 
 async def test_no_view_can_be_written_to(sql):
     views = await sql.fetch("SELECT is_updatable FROM information_schema.views WHERE table_schema = 'audit'")
-    assert [view["is_updatable"] for view in views] == ["NO"] * 6
+    assert [view["is_updatable"] for view in views] == ["NO"] * 7
+
+
+async def test_an_upgrade_keeps_the_locks_and_steps_that_were_recorded_before_it(database_url):
+    engine = create_async_engine(database_url.replace("postgresql:", "postgresql+asyncpg:"))
+    async with engine.begin() as connection:
+        await connection.run_sync(lambda c: database._upgrade(c, "0002"))
+    await engine.dispose()
+    sql, ledger = await asyncpg.connect(database_url), Ledger(database_url)
+    await sql.execute(
+        "INSERT INTO events SELECT * FROM json_populate_recordset(NULL::events, $1)", json.dumps(rows(1))
+    )
+    await sql.execute("""
+        INSERT INTO subjects SELECT 'node', body::jsonb ->> 'node', position, stream FROM events
+        WHERE body::jsonb ->> 'node' IS NOT NULL
+    """)
+    request = f.requested(1).body.request
+    step = StepRecord(step="dump", node="n1", state="completed", started=datetime.now(UTC), seconds=1)
+    begun = Operation(**request.model_dump(), state="running", requested=step.started, steps=[step])
+    insert = "INSERT INTO operations VALUES ($1, 'train', 1, 'running', true, $2, $3)"
+    await sql.execute(insert, begun.id, request.model_dump_json(), begun.model_dump_json())
+    before = await sql.fetch("SELECT * FROM audit.gpu_locks ORDER BY position")
+
+    await ledger.migrate()
+    assert await sql.fetch("SELECT * FROM audit.gpu_locks ORDER BY position") == before != []
+    await ledger.append([f.step(1, "upload", "n1")])
+    assert [s.step for s in (await ledger.operation(begun.id)).steps] == ["dump", "upload"]
+    assert await sql.fetchval("SELECT count(*) FROM audit.steps") == 2
+    await ledger.audit.rebuild()
+    assert await sql.fetch("SELECT * FROM audit.gpu_locks ORDER BY position") == before
+    await sql.close()
+    await ledger.close()

@@ -42,7 +42,10 @@ def survey(
     if node.capture is None:
         # The driver cannot be asked who has a context, so only what it lists counts.
         users = [p for p in candidates if not found.gpus or any(p.pid in gpu.users for gpu in found.gpus)]
-        refusals = tuple(f"{p} uses CUDA, but {reason}" for p in users[:1] for reason in node.problems)
+        instead = "Until then, `checkpoint --files-only` can save the job's --include files"
+        refusals = tuple(
+            f"{p} uses CUDA, but {reason}. {instead}" for p in users[:1] for reason in node.problems
+        )
         return node.model_copy(update={"ranks": tuple(p.job_pid for p in users), "problems": refusals})
 
     obstacles = on_each(candidates, lambda process: _obstacles(driver, process))

@@ -1,0 +1,64 @@
+{{/* Each of these takes the chart's context, or a list of it and a component's name. */}}
+
+{{- define "ranksnap.selector" -}}
+app.kubernetes.io/name: ranksnap
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{- define "ranksnap.metadata" -}}
+name: {{ (first .).Release.Name }}-{{ last . }}
+namespace: {{ (first .).Release.Namespace | quote }}
+labels: {{- include "ranksnap.selector" . | nindent 2 }}
+{{- end }}
+
+{{- define "ranksnap.image" -}}
+image: {{ printf "%s:%v" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{/* A Service's variables would begin with RANKSNAP_, as settings do. */}}
+{{- define "ranksnap.pod" -}}
+enableServiceLinks: false
+{{- with .Values.image.pullSecrets }}
+imagePullSecrets:
+{{- range . }}
+  - name: {{ quote . }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "ranksnap.unprivileged" -}}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+  seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{/* What the servers and the agents must agree on. The last of the list is the folder of Temporal's keys. */}}
+{{- define "ranksnap.sharedEnv" -}}
+{{- $values := (first .).Values -}}
+- name: RANKSNAP_TEMPORAL
+  value: {{ required "set temporal.address to Temporal's HOST:PORT" $values.temporal.address | quote }}
+- name: RANKSNAP_TEMPORAL_NAMESPACE
+  value: {{ quote $values.temporal.namespace }}
+- name: RANKSNAP_STORE
+  value: {{ required "set store to a URL such as s3://bucket/prefix" $values.store | quote }}
+{{- if $values.temporal.tlsSecret }}
+- {name: RANKSNAP_TEMPORAL_CERTIFICATE, value: {{ last . }}/tls.crt}
+- {name: RANKSNAP_TEMPORAL_KEY, value: {{ last . }}/tls.key}
+- {name: RANKSNAP_TEMPORAL_CA, value: {{ last . }}/ca.crt}
+{{- end }}
+{{- range $name, $value := $values.env }}
+- name: {{ quote $name }}
+  value: {{ toString $value | replace "$" "$$" | quote }}
+{{- end }}
+{{- end }}
+
+{{- define "ranksnap.api" -}}
+{{ if .Values.server.tlsSecret }}https{{ else }}http{{ end }}://{{ .Release.Name }}-server.{{ .Release.Namespace }}.svc:7480
+{{- end }}

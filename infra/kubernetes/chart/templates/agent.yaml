@@ -1,0 +1,63 @@
+{{- $self := list . "agent" -}}
+{{- $folder := .Values.agent.folder -}}
+# Keepers must outlive this pod. So ranksnap is copied to the node, and the agent runs from there, among
+# the node's mounts and in a cgroup that is not the pod's.
+apiVersion: apps/v1
+kind: DaemonSet
+metadata: {{- include "ranksnap.metadata" $self | nindent 2 }}
+spec:
+  selector:
+    matchLabels: {{- include "ranksnap.selector" $self | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "ranksnap.selector" $self | nindent 8 }}
+    spec:
+      {{- include "ranksnap.pod" . | nindent 6 }}
+      automountServiceAccountToken: false
+      hostNetwork: true
+      hostPID: true
+      # At a node's shutdown the kubelet stops such pods last, so jobs can still save themselves.
+      priorityClassName: system-node-critical
+      nodeSelector: {{- toYaml .Values.agent.nodeSelector | nindent 8 }}
+      tolerations: {{- toYaml .Values.agent.tolerations | nindent 8 }}
+      initContainers:
+        - name: install
+          {{- include "ranksnap.image" . | nindent 10 }}
+          securityContext: {runAsUser: 0, runAsGroup: 0, privileged: true}
+          command: [/opt/ranksnap/bin/install-on-node, /opt/ranksnap, /host{{ if .Values.temporal.tlsSecret }}, /etc/ranksnap/temporal{{ end }}]
+          volumeMounts:
+            - {name: host, mountPath: /host}
+            {{- if .Values.temporal.tlsSecret }}
+            - {name: temporal, mountPath: /etc/ranksnap/temporal, readOnly: true}
+            {{- end }}
+      containers:
+        - name: agent
+          {{- include "ranksnap.image" . | nindent 10 }}
+          securityContext: {runAsUser: 0, runAsGroup: 0, privileged: true}
+          # tini stays in the pod, and passes SIGTERM on. If tini is killed, so is the agent.
+          command: [/opt/ranksnap/tools/bin/tini, -s, --, setpriv, --pdeathsig=KILL]
+          args:
+            - nsenter
+            - --target=1
+            - --mount
+            - --cgroup
+            - systemd-run
+            - --scope
+            - --collect
+            - --description=ranksnap agent and keepers
+            - {{ $folder }}/current/bin/agent-on-node
+          envFrom:
+            - secretRef: {name: {{ quote .Values.secrets.shared }}, optional: true}
+          env:
+            {{- include "ranksnap.sharedEnv" (list . (print $folder "/temporal")) | nindent 12 }}
+            - {name: RANKSNAP_HOME, value: {{ $folder }}}
+            - name: RANKSNAP_NODE
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: RANKSNAP_NODE_ADDRESS
+              valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+      volumes:
+        - name: host
+          hostPath: {path: {{ $folder }}, type: DirectoryOrCreate}
+        {{- with .Values.temporal.tlsSecret }}
+        - {name: temporal, secret: {secretName: {{ quote . }}}}
+        {{- end }}

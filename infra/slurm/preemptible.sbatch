@@ -1,0 +1,20 @@
+#!/bin/bash
+# sbatch --nodes=N --time=T preemptible.sbatch COMMAND...
+# Saves the job when it is preempted or nears its time limit, and goes on from there when it is started again.
+#SBATCH --ntasks-per-node=1
+#SBATCH --requeue
+#SBATCH --open-mode=append
+# Seconds before the time limit. The checkpoint and its upload must fit in them.
+#SBATCH --signal=USR1@300
+
+# This shell gets TERM only when Slurm itself ends or requeues the job, as for scancel.
+ended=
+trap 'ended=yes' TERM
+
+srun ranksnap run --restore --checkpoint-on TERM,USR1 -- "$@"
+code=$?
+
+if [ $code -eq 75 ] && [ -z "$ended" ]; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit $code

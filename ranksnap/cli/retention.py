@@ -1,0 +1,162 @@
+"""`ranksnap retention`, `pin` and `unpin`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ranksnap.cli import options
+from ranksnap.cli.options import AsJson, JobName
+from ranksnap.model.errors import BadUsage, NotFound
+
+if TYPE_CHECKING:
+    from ranksnap.api.client import Client
+
+app = typer.Typer(help="Say which checkpoints are kept, and remove the others.")
+
+_Checkpoint = Annotated[str, typer.Argument(metavar="CHECKPOINT")]
+_Job = Annotated[str | None, typer.Argument(metavar="[JOB]")]
+
+
+def pin(
+    checkpoint: _Checkpoint,
+    label: Annotated[str, typer.Option(metavar="TEXT", help="What it is kept for.")] = "",
+    as_json: AsJson = False,
+) -> None:
+    """Keep a checkpoint from retention and from `rm`."""
+    from ranksnap.cli.output import print_json
+    from ranksnap.cli.session import session
+
+    with session("pin") as api:
+        pinned = api.pin(checkpoint, label)
+    if as_json:
+        print_json(pinned)
+    else:
+        print(f"Pinned checkpoint {pinned.id} of job {pinned.job}")
+
+
+def unpin(checkpoint: _Checkpoint, as_json: AsJson = False) -> None:
+    """Leave a checkpoint to its job's retention policy again."""
+    from ranksnap.cli.output import print_json
+    from ranksnap.cli.session import session
+
+    with session("unpin") as api:
+        unpinned = api.unpin(checkpoint)
+    if as_json:
+        print_json(unpinned)
+    else:
+        print(f"Checkpoint {unpinned.id} of job {unpinned.job} is not pinned")
+
+
+@app.command("set")
+def set_policy(
+    job: _Job = None,
+    default: Annotated[
+        bool, typer.Option("--default", help="For each job with no policy of its own.")
+    ] = False,
+    keep_last: Annotated[int | None, typer.Option(metavar="N", help="Keep the newest N.")] = None,
+    keep_for: Annotated[str | None, typer.Option(metavar="TIME", help="Keep each for this long: 7d.")] = None,
+    keep_all: Annotated[bool, typer.Option("--keep-all", help="Remove nothing.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Replace a job's policy, or the default. A checkpoint stays if either rule keeps it."""
+    from ranksnap.cli import report
+    from ranksnap.cli.output import print_json, say
+    from ranksnap.cli.session import session
+    from ranksnap.model.retention import JobPolicy, NewPolicy
+
+    if default == (job is not None):
+        raise BadUsage("name one job, or give --default")
+    if keep_all == (keep_last is not None or keep_for is not None):
+        raise BadUsage("give --keep-last, --keep-for or both; or --keep-all alone")
+    seconds = None if keep_for is None else options.seconds(keep_for, "--keep-for")
+    if keep_for and not keep_for[-1].isalpha():
+        raise BadUsage(f"--keep-for needs a unit, such as {keep_for}h or {keep_for}d")
+    with session("retention set") as api:
+        policy = api.set_policy(job, NewPolicy(keep_last=keep_last, keep_seconds=seconds))
+        if job:
+            try:
+                api.job(job)
+            except NotFound:
+                say(f"There is no job named {job} yet. The policy waits for one.")
+    if as_json:
+        print_json(JobPolicy(job=job, policy=policy))
+    else:
+        print(f"{f'Job {job}' if job else 'The default'}: {report.rules(policy)}")
+
+
+@app.command()
+def unset(job: JobName, as_json: AsJson = False) -> None:
+    """Put a job under the default policy again."""
+    from ranksnap.cli import report
+    from ranksnap.cli.output import print_json
+    from ranksnap.cli.session import session
+    from ranksnap.model.retention import JobPolicy
+
+    with session("retention unset") as api:
+        policy = api.unset_policy(job)
+    if as_json:
+        print_json(JobPolicy(job=job, policy=policy))
+    else:
+        print(f"Job {job} follows the default: {report.rules(policy)}")
+
+
+@app.command()
+def ls(as_json: AsJson = False) -> None:
+    """List the default policy, and those of single jobs."""
+    from ranksnap.cli import report
+    from ranksnap.cli.output import Table, print_json
+    from ranksnap.cli.session import session
+    from ranksnap.model.retention import JobPolicy
+
+    with session("retention ls") as api:
+        found = [JobPolicy(job=None, policy=api.default_policy()), *api.policies()]
+    if as_json:
+        print_json(found)
+    else:
+        Table(("JOB", "POLICY")).print((item.job or "(default)", report.rules(item.policy)) for item in found)
+
+
+@app.command()
+def run(
+    job: _Job = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would stay, and why.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Apply the policies now, to one job or to all. The server also does so by itself."""
+    from ranksnap.cli.session import session
+
+    with session("retention run") as api:
+        jobs = [job] if job is not None else sorted({checkpoint.job for checkpoint in api.checkpoints()})
+        (_show_plans if dry_run else _apply)(api, jobs, as_json)
+
+
+def _show_plans(api: "Client", jobs: list[str], as_json: bool) -> None:
+    from ranksnap.cli.output import Table, print_json, size
+
+    plans = [api.retention_plan(job) for job in jobs]
+    if as_json:
+        print_json(plans)
+        return
+    Table(("CHECKPOINT", "JOB", "CREATED", "SIZE", "FATE", "FAULT")).print(
+        (f.checkpoint, plan.job, f.created, size(f.size), f"keep: {f.kept}" if f.kept else "remove", f.fault)
+        for plan in plans
+        for f in plan.fates
+    )
+
+
+def _apply(api: "Client", jobs: list[str], as_json: bool) -> None:
+    from ranksnap.cli.output import print_json, say, size
+
+    runs = []
+    for job in jobs:
+        runs.append(done := api.run_retention(job))
+        for warning in done.warnings:
+            say(f"ranksnap: warning: {warning}")
+        for checkpoint in () if as_json else done.removed:
+            print(f"Removed checkpoint {checkpoint} of job {job}")
+    if as_json:
+        print_json(runs)
+    elif any(done.removed for done in runs):
+        print(f"Freed {size(sum(done.freed_bytes for done in runs))}")
+    else:
+        print("Nothing was removed")

@@ -1,0 +1,74 @@
+"""The options with which `run` and `mpirun` restore and checkpoint a job by themselves."""
+
+import signal
+from typing import Annotated, NamedTuple
+
+import typer
+
+from ranksnap.cli.attendant import FORWARDED
+from ranksnap.cli.options import seconds
+from ranksnap.model.errors import BadUsage
+
+_WAIT_SECONDS = 300.0
+_DAY = 86_400
+
+Restore = Annotated[
+    bool, typer.Option("--restore", help="Resume the job's newest checkpoint, or start afresh with none.")
+]
+Wait = Annotated[
+    str | None,
+    typer.Option("--wait", metavar="TIME", help="How long --restore waits for the other nodes: 5m."),
+]
+CheckpointOn = Annotated[
+    list[str] | None,
+    typer.Option("--checkpoint-on", metavar="SIGNAL", help="On it: checkpoint, stop, exit 75. Repeatable."),
+]
+Every = Annotated[str | None, typer.Option("--every", metavar="TIME", help="Checkpoint this often.")]
+Keep = Annotated[
+    int | None,
+    typer.Option("--keep", min=1, max=1000, help="Remove all but this many of the checkpoints of --every."),
+]
+
+
+class Triggers(NamedTuple):
+    restore_wait: float | None = None
+    signals: frozenset[int] = frozenset()
+    every: int | None = None
+    keep: int | None = None
+
+
+NONE = Triggers()
+
+
+def read(
+    restore: bool,
+    wait: str | None,
+    on: list[str] | None,
+    every: str | None,
+    keep: int | None,
+    *,
+    detach: bool,
+) -> Triggers:
+    if wait is not None and not restore:
+        raise BadUsage("--wait is for --restore.")
+    if keep and every is None:
+        raise BadUsage("--keep is for --every.")
+    if on and detach:
+        raise BadUsage("--checkpoint-on needs a `run` that stays to get the signal. Leave out --detach.")
+    patience = _WAIT_SECONDS if wait is None else seconds(wait, "--wait")
+    if patience > _DAY:
+        raise BadUsage("--wait can be at most 1d.")
+    interval = None if every is None else seconds(every, "--every")
+    if interval and not 1 <= interval <= 365 * _DAY:
+        raise BadUsage("--every must be from 1s to 365d.")
+    signals = frozenset(_signal(word) for text in on or () for word in text.split(","))
+    return Triggers(patience if restore else None, signals, round(interval) if interval else None, keep)
+
+
+def _signal(text: str) -> signal.Signals:
+    word = text.strip().upper()
+    for number in FORWARDED:
+        if word in (number.name, number.name.removeprefix("SIG"), str(number.value)):
+            return number
+    names = ", ".join(number.name.removeprefix("SIG") for number in FORWARDED)
+    raise BadUsage(f"--checkpoint-on takes one of {names}, not {text[:40]!r}.")

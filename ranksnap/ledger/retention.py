@@ -1,0 +1,130 @@
+"""Retention policies and pins, which are events like any other, and the removals that they call for."""
+
+import secrets
+from datetime import UTC, datetime
+
+from sqlalchemy import ColumnElement, Float, cast, func, or_, select, true
+from sqlalchemy.dialects.postgresql import JSONB, TIMESTAMP
+
+from ranksnap.ledger import projection_tables, rules, tables
+from ranksnap.ledger.database import Database
+from ranksnap.ledger.paging import page
+from ranksnap.ledger.projection import Projection
+from ranksnap.ledger.storable import term
+from ranksnap.ledger.writer import Writer
+from ranksnap.model import events as ev
+from ranksnap.model.audit import Page
+from ranksnap.model.errors import NotFound, Refused
+from ranksnap.model.operation import Checkpoint
+from ranksnap.model.retention import Expiry, JobPolicy, Plan, Policy, StoredCheckpoint, fates
+
+
+class Retention:
+    def __init__(self, database: Database, writer: Writer) -> None:
+        self._database = database
+        self._writer = writer
+
+    async def set(
+        self, job: str | None, policy: Policy | None, actor: str, trace_id: str | None = None
+    ) -> None:
+        """With no job, the default. With no policy, the job's own is taken away."""
+
+        def changes_something(state: Projection, event: ev.NewEvent) -> list[ev.NewEvent]:
+            if policy is None and event.job not in state.policies:
+                raise NotFound(
+                    f"job {job} has no policy of its own. `ranksnap retention ls` lists those that do."
+                )
+            return []
+
+        event = _event(job or ev.ACCESS_STREAM, ev.RetentionSet(policy=policy), actor, trace_id)
+        await self._writer.record([event], changes_something)
+
+    async def policies(self, after: str | None = None, limit: int = 100) -> Page[JobPolicy]:
+        """Those of single jobs, by name."""
+        column = tables.policies.c
+        query = select(tables.policies).where(column.job > term(after or ""), column.job != ev.ACCESS_STREAM)
+        async with self._database.transaction() as connection:
+            rows = (await connection.execute(query.order_by(column.job).limit(limit + 1))).mappings().all()
+        return page(
+            rows,
+            limit,
+            lambda r: JobPolicy(job=r["job"], policy=Policy.model_validate_json(r["document"])),
+            "job",
+        )
+
+    async def default(self) -> Policy:
+        query = select(tables.policies.c.document).where(tables.policies.c.job == ev.ACCESS_STREAM)
+        async with self._database.transaction() as connection:
+            return Policy.model_validate_json(await connection.scalar(query) or "{}")
+
+    async def pin(
+        self, checkpoint: Checkpoint, label: str | None, actor: str, trace_id: str | None = None
+    ) -> StoredCheckpoint:
+        """With no label, not even an empty one, the pin is taken away."""
+
+        def exists(state: Projection, _: ev.NewEvent) -> list[ev.NewEvent]:
+            if checkpoint.id not in state.checkpoints:
+                raise rules.no_checkpoint(checkpoint.id)
+            return []
+
+        body: ev.EventBody = (
+            ev.CheckpointUnpinned(checkpoint=checkpoint.id)
+            if label is None
+            else ev.CheckpointPinned(checkpoint=checkpoint.id, label=label)
+        )
+        state = await self._writer.record([_event(checkpoint.job, body, actor, trace_id)], exists)
+        return state.checkpoints[checkpoint.id]
+
+    async def jobs_with_surplus(self) -> list[str]:
+        """Those with an unpinned checkpoint that their policy no longer keeps."""
+        stored, own, default = tables.checkpoints.c, tables.policies.alias(), tables.policies.alias()
+        document = cast(stored.document, JSONB)
+        ranked = select(
+            stored.job,
+            func.row_number().over(partition_by=stored.job, order_by=stored.position.desc()).label("rank"),
+            cast(document["created"].astext, TIMESTAMP(timezone=True)).label("created"),
+            document["pin"].astext.label("pin"),
+        ).subquery()
+        policy = cast(func.coalesce(own.c.document, default.c.document), JSONB)
+        last, seconds = (cast(policy[name].astext, Float) for name in ("keep_last", "keep_seconds"))
+        age: ColumnElement[float] = func.date_part("epoch", datetime.now(UTC) - ranked.c.created)
+        query = (
+            select(ranked.c.job)
+            .outerjoin(own, own.c.job == ranked.c.job)
+            .outerjoin(default, default.c.job == ev.ACCESS_STREAM)
+            .where(func.coalesce(last, seconds).is_not(None), ranked.c.pin.is_(None))
+            .where(ranked.c.rank > func.coalesce(last, 1), or_(seconds.is_(None), age >= seconds))
+        )
+        async with self._database.transaction() as connection:
+            if not await connection.scalar(select(true()).select_from(tables.policies).limit(1)):
+                return []
+            return sorted(await connection.scalars(query.distinct()))
+
+    async def plan(self, job: str) -> tuple[Plan, dict[str, StoredCheckpoint]]:
+        """What the ledger alone says, with the checkpoints by id. It has no survivor yet."""
+        async with self._database.transaction() as connection:
+            state = await projection_tables.load_holdings(connection, term(job))
+        policy, running = state.policy(job), state.open_operation(job)
+        newest_first = list(reversed(state.checkpoints.values()))
+        found = fates(newest_first, policy, running.request if running else None, datetime.now(UTC))
+        return Plan(job=job, policy=policy, fates=tuple(found)), state.checkpoints
+
+    async def expire(self, expiry: Expiry) -> None:
+        """All or none, and only if what the plan counted on still holds, with the job's stream locked."""
+        order = expiry.order
+
+        def plan_still_holds(state: Projection, event: ev.NewEvent) -> list[ev.NewEvent]:
+            if expiry.survivor not in state.checkpoints:
+                raise Refused(f"checkpoint {expiry.survivor}, which was to stay, has been removed.")
+            if state.policy(order.job) != expiry.policy:
+                raise Refused(f"the retention policy of job {order.job} has changed.")
+            return rules.checkpoint_is_unused(state, event)
+
+        bodies = (ev.CheckpointRemoved(checkpoint=id, policy=expiry.policy) for id in expiry.checkpoints)
+        events = [_event(order.job, body, order.actor, order.trace_id, body.key) for body in bodies]
+        await self._writer.record(events, plan_still_holds)
+
+
+def _event(job: str, body: ev.EventBody, actor: str, trace_id: str | None, key: str = "") -> ev.NewEvent:
+    key = key or f"retention:{secrets.token_hex(16)}"
+    return ev.NewEvent(key=key, job=job, time=datetime.now(UTC), actor=actor, trace_id=trace_id, body=body)

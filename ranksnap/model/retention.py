@@ -1,0 +1,132 @@
+"""Which of a job's checkpoints are kept, and why."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field
+
+from ranksnap.model.operation import Checkpoint, OperationRequest
+from ranksnap.model.record import Record
+
+MAX_KEEP_LAST = 1_000_000
+MAX_KEEP_SECONDS = 100 * 365 * 86_400
+MAX_LABEL = 256
+
+KeepLast = Annotated[int, Field(ge=1, le=MAX_KEEP_LAST)]
+KeepSeconds = Annotated[float, Field(gt=0, le=MAX_KEEP_SECONDS, allow_inf_nan=False)]
+Reason = Literal["pinned", "in use", "no policy", "newest", "recent", "last restorable", "none restorable"]
+
+
+class Policy(Record):
+    """A checkpoint stays if either rule keeps it. With neither, all stay."""
+
+    keep_last: KeepLast | None = None
+    keep_seconds: KeepSeconds | None = None
+
+    @property
+    def keeps_all(self) -> bool:
+        return self.keep_last is None and self.keep_seconds is None
+
+
+class NewPolicy(Policy):
+    # A misspelt rule must not pass for a policy that keeps less.
+    model_config = ConfigDict(extra="forbid", strict=True, defer_build=False)
+
+
+class NewPin(Record):
+    model_config = ConfigDict(extra="forbid", defer_build=False)
+
+    label: Annotated[str, Field(max_length=MAX_LABEL)] = ""
+
+
+class JobPolicy(Record):
+    job: str | None
+    """None for the default, which covers each job that has no policy of its own."""
+    policy: Policy
+
+
+class Pin(Record):
+    label: str
+    actor: str
+    time: datetime
+
+
+class StoredCheckpoint(Checkpoint):
+    pin: Pin | None = None
+
+
+class Fate(Record):
+    checkpoint: str
+    created: datetime
+    size: int
+    kept: Reason | None
+    """None if it is to be removed."""
+    fault: str | None = None
+    """Why it cannot be restored, if the store was looked at and showed that."""
+
+
+class Plan(Record):
+    job: str
+    policy: Policy
+    fates: tuple[Fate, ...]
+    """Newest first."""
+    survivor: str | None = None
+    """One that is kept, and was found whole in the store. Nothing is removed without one."""
+
+    @property
+    def due(self) -> list[str]:
+        """Oldest first."""
+        return [fate.checkpoint for fate in reversed(self.fates) if fate.kept is None]
+
+
+class RetentionOrder(Record):
+    job: str
+    actor: str
+    trace_id: str | None = None
+
+
+class Expiry(Record):
+    """Some of a plan's removals, with what the plan counted on."""
+
+    order: RetentionOrder
+    policy: Policy
+    survivor: str
+    checkpoints: tuple[str, ...]
+
+
+class Retained(Record):
+    """What one run did."""
+
+    job: str
+    removed: tuple[str, ...] = ()
+    freed_bytes: int = 0
+    warnings: tuple[str, ...] = ()
+
+
+def needs(request: OperationRequest, checkpoint: str) -> bool:
+    """Whether an operation in progress may be reading the checkpoint, or is still making it."""
+    reads = request.kind in ("restore", "migrate") and request.checkpoint in (None, checkpoint)
+    return reads or request.id == checkpoint
+
+
+def fates(
+    checkpoints: Sequence[StoredCheckpoint], policy: Policy, running: OperationRequest | None, now: datetime
+) -> list[Fate]:
+    """`checkpoints` are one job's, newest first. The newest stays under every policy."""
+
+    def reason(rank: int, checkpoint: StoredCheckpoint) -> Reason | None:
+        if checkpoint.pin:
+            return "pinned"
+        if policy.keeps_all:
+            return "no policy"
+        if rank < (policy.keep_last or 1):
+            return "newest"
+        if policy.keep_seconds and (now - checkpoint.created).total_seconds() < policy.keep_seconds:
+            return "recent"
+        return "in use" if running and needs(running, checkpoint.id) else None
+
+    return [
+        Fate(checkpoint=c.id, created=c.created, size=c.size, kept=reason(rank, c))
+        for rank, c in enumerate(checkpoints)
+    ]

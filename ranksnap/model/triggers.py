@@ -1,0 +1,45 @@
+"""What `ranksnap run` sets off by itself: restores at its start, and checkpoints on a signal or a timer."""
+
+from ranksnap.model.job import Member
+from ranksnap.model.operation import Checkpoint
+from ranksnap.model.record import Record
+
+
+class Arrival(Record):
+    """A `run --restore` that waits on its node. The agent vouches for the member's user."""
+
+    job: str
+    size: int
+    member: Member
+    index: int | None = None
+    others: tuple[str, ...] = ()
+    """For `mpirun`: the job's other nodes, on which no `run` waits."""
+
+
+class Choice(Record):
+    """What an arrival does: it resumes a checkpoint, it asks again, or else it starts afresh."""
+
+    checkpoint: Checkpoint | None = None
+    obstacle: str | None = None
+    busy: bool = False
+    """The obstacle is an operation, which ends by itself."""
+    note: str | None = None
+    """Why it starts afresh, though there is a checkpoint under its name."""
+
+
+class Gathering(Record):
+    checkpoint: Checkpoint
+    wait_seconds: float
+
+
+class Gathered(Record):
+    keepers: tuple[str, ...]
+    """Of the arrivals that this is the answer to."""
+    error: str | None = None
+
+
+class Subject(Record):
+    """One copy of a job, known by one of its members. A later job of that name is not meant."""
+
+    job: str
+    keeper: str

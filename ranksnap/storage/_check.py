@@ -1,0 +1,23 @@
+"""Whether the store still holds all of an image, judged without reading its chunks."""
+
+import asyncio
+
+from ranksnap.model.errors import StepError
+from ranksnap.model.manifest import Manifest
+from ranksnap.storage import _index, _layout
+from ranksnap.storage._objects import Objects
+
+
+async def check(objects: Objects, manifest: Manifest) -> None:
+    needed: dict[str, int] = {}
+    for digest in {image.tree.digest for image in manifest.images}:
+        index = await asyncio.to_thread(_index.decode, await objects.get(_layout.tree(digest)), digest)
+        needed.update(index.packs)
+    sizes: dict[str, int] = {}
+    for owner in set(map(_layout.owner, needed)):
+        sizes.update((pack.key, pack.size) for pack in await objects.under(_layout.packs(owner)))
+    marks = {mark.key for mark in await objects.under(_layout.DAMAGED)}
+    for key, size in needed.items():
+        if sizes.get(key) != size or _layout.damage_mark(key) in marks:
+            fault = "damaged in" if key in sizes else "missing from"
+            raise StepError(f"{key} is {fault} the store {objects.name}")

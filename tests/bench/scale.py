@@ -1,0 +1,97 @@
+"""One checkpoint of many simulated nodes, on real Temporal and PostgreSQL, and one that rolls back."""
+
+import argparse
+import asyncio
+import json
+import sys
+import tempfile
+import time
+
+import psutil
+from temporalio.client import Client
+
+from ranksnap.api import schemas
+from ranksnap.api.client import Client as Api
+from tests.cluster import Cluster
+from tests.fakes.nodes import simulated_job
+
+LEASE_SECONDS = 60
+"""One barrier of 1,024 nodes takes longer than the default lease when all of them share a few cores."""
+
+
+def checkpoint(cluster, job):
+    endpoints = cluster.services.endpoints
+    api = Api(endpoints.api, endpoints.token)
+    try:
+        operation = api.checkpoint(job, schemas.NewCheckpoint())
+        while operation.state == "running":
+            operation = api.wait(operation.id)
+        return operation
+    finally:
+        api.close()
+
+
+async def history_lengths(cluster, operation):
+    """Of the operation's workflow and its children, by id."""
+    client = await Client.connect(cluster.services.endpoints.temporal)
+    parent = client.get_workflow_handle(f"{operation.job}/{operation.id}")
+    events = [event async for event in parent.fetch_history_events()]
+    lengths = {parent.id: len(events)}
+    for event in events:
+        if child := event.start_child_workflow_execution_initiated_event_attributes.workflow_id:
+            lengths[child] = (await client.get_workflow_handle(child).describe()).history_length
+    return lengths
+
+
+def _cpu_seconds(cluster):
+    pids = {"nodes": None, **cluster.services.pids()}
+    return {
+        name: sum(psutil.Process(pid).cpu_times()[:2]) for name, pid in pids.items() if name != "postgres"
+    }
+
+
+async def _timed(cluster, job, keepers):
+    before, renewals = _cpu_seconds(cluster), sum(keeper.asked["renew"] for keeper in keepers)
+    started = time.perf_counter()
+    operation = await asyncio.to_thread(checkpoint, cluster, job)
+    figures = {
+        "state": operation.state,
+        "seconds": round(time.perf_counter() - started, 1),
+        "pause_seconds": round(operation.pause_seconds or 0, 1),
+        "cpu_seconds": {name: round(now - before[name], 1) for name, now in _cpu_seconds(cluster).items()},
+        "lease_renewals": sum(keeper.asked["renew"] for keeper in keepers) - renewals,
+        "nodes_left_paused": sum(keeper.lease.holding for keeper in keepers),
+    }
+    lengths = await history_lengths(cluster, operation)
+    figures |= {"workflows": len(lengths), "longest_history": max(lengths.values())}
+    print(job, figures, operation.error or "", file=sys.stderr, flush=True)
+    return figures
+
+
+async def _measure(cluster, size, roll_back):
+    async with simulated_job(cluster, job := f"sim{size}", size) as keepers:
+        figures = {"checkpoint": await _timed(cluster, job, keepers)}
+        if roll_back:
+            keepers[size // 2].fails = "dump"
+            figures["one_node_fails"] = await _timed(cluster, job, keepers)
+    return figures
+
+
+def measure(small=128, large=1024):
+    figures = {}
+    for size in (small, large):
+        with tempfile.TemporaryDirectory() as home:
+            cluster = Cluster(home, lease_seconds=LEASE_SECONDS)
+            try:
+                cluster.services.start("temporal", "postgres", "server")
+                figures[size] = asyncio.run(_measure(cluster, size, size == large))
+            finally:
+                cluster.down()
+    seconds = [figures[size]["checkpoint"]["seconds"] for size in (small, large)]
+    return {"nodes": figures, "times_as_long": round(seconds[1] / seconds[0], 1)}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--nodes", type=int, nargs=2, default=[128, 1024])
+    print(json.dumps(measure(*parser.parse_args().nodes), indent=2))

@@ -1,0 +1,186 @@
+"""Many nodes in one process, for a scale that no lab has.
+
+Each has its own task queue and folder, and runs the agent's real worker, activities, upload and lease
+renewal. What is simulated is the job: its keeper has the real lease, but steps that take no time.
+"""
+
+import asyncio
+import os
+import resource
+import secrets
+import socket
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from functools import cache
+from unittest.mock import patch
+
+from ranksnap import paths
+from ranksnap.activities import node as activities
+from ranksnap.activities.connection import connect
+from ranksnap.activities.renewal import Renewals
+from ranksnap.ledger import Ledger
+from ranksnap.model import steps
+from ranksnap.model.bandwidth import Samples
+from ranksnap.model.cut import CutReport
+from ranksnap.model.errors import RanksnapError, StepError
+from ranksnap.model.events import NewEvent, NodeJoined
+from ranksnap.model.gpu import GpuUse
+from ranksnap.model.host import Footprint, Host
+from ranksnap.model.job import Member
+from ranksnap.model.rdma import DrainReport, RdmaUse
+from ranksnap.node import bandwidth, keepers, wire
+from ranksnap.node.caller import identify
+from ranksnap.node.image import Image, SavedJob
+from ranksnap.node.job_folder import JobFolder, Stay
+from ranksnap.node.keeper_protocol import Census, Launch, LeaseState, Reply, Request
+from ranksnap.node.lease import Lease
+from ranksnap.settings import Settings
+from ranksnap.storage import Store
+from ranksnap.workflows.agent import node_worker
+
+_node_dir = ContextVar("node_dir")
+_PAUSING = ("quiesce", "drain", "cuda_checkpoint", "dump")
+
+
+class SimulatedKeeper:
+    def __init__(self, node):
+        self.member = Member(node=node, keeper=secrets.token_hex(8), user="root")
+        self.lease = Lease()
+        self.asked = Counter()
+        self.undone = []
+        self.fails = None
+        """The step that it fails."""
+
+    async def serve(self, reader, writer):
+        _, size = wire.HEADER.unpack(await reader.readexactly(wire.HEADER.size))
+        request = Request.model_validate_json(await reader.readexactly(size))
+        self.asked[request.verb] += 1
+        try:
+            reply = Reply(result=self._answer(request).model_dump(mode="json"))
+        except RanksnapError as error:
+            reply = Reply(error=str(error), kind=type(error).__name__)
+        data = reply.model_dump_json().encode()
+        writer.write(wire.HEADER.pack(wire.MESSAGE, len(data)) + data)
+        writer.close()
+
+    def _answer(self, request):
+        match request.verb:
+            case "census":
+                return Census()
+            case "renew":
+                return LeaseState(held=self.lease.renew(request.attempt))
+            case "undo":
+                self.lease.undo(request.attempt, request.argument["step"])
+                return steps.Revived(pause_seconds=self.lease.pause_seconds)
+        return self.lease.step(request.attempt, request.verb, lambda: self._step(request))
+
+    def _step(self, request):
+        verb = request.verb
+        if verb in _PAUSING:
+            self.lease.will_undo(verb.replace("_", "-"), lambda: self.undone.append(verb))
+            self.lease.start_pause()
+        if verb == self.fails:
+            raise StepError("an injected fault")
+        match verb:
+            case "preflight":
+                host = Host.model_validate(request.argument)
+                self._footprint = Footprint(
+                    host=host, user="root", gpu=GpuUse(), rdma=RdmaUse(), memory_bytes=4096
+                )
+                return steps.Surveyed(footprint=self._footprint)
+            case "quiesce":
+                return steps.Quiesced(cut=CutReport(), locked=True)
+            case "drain":
+                return steps.Drained(report=DrainReport())
+            case "dump":
+                self._dump(Image.of(request.attempt))
+            case "resume":
+                self.lease.unwind()
+                self.lease.finish()
+                return steps.Revived(pause_seconds=self.lease.pause_seconds)
+        return steps.Done()
+
+    def _dump(self, image):
+        image.create()
+        (image.criu / "pages-1.img").write_bytes(os.urandom(4096))
+        image.write(SavedJob(footprint=self._footprint, **_origin()))
+
+
+@cache
+def _origin():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        launch = Launch(job="simulated", size=1, detach=True, argv=["true"], env={}, cwd="/")
+        return {"launch": launch, "caller": identify(ours).remote()}
+
+
+async def _no_traffic(processes, devices):
+    return Samples(idle=True)
+
+
+@asynccontextmanager
+async def simulated_job(cluster, job, size):
+    """Gives the keepers of a job that has joined on `size` nodes. The cluster's server must be up."""
+    endpoints, store = cluster.services.endpoints, Store(cluster.services.store)
+    settings = Settings(temporal=endpoints.temporal, store=cluster.services.store)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(8))
+    client = await connect(settings, store, lazy=False)
+    all_keepers = [SimulatedKeeper(f"{job}-{number}") for number in range(size)]
+    workers = []
+
+    async def run_node(keeper):
+        name = keeper.member.node
+        _node_dir.set(cluster.home / "nodes" / name)  # which every task of this node inherits
+        paths.node_dir().mkdir(parents=True)
+        (folder := JobFolder.of(keeper.member.keeper)).claim()
+        folder.write_stay(
+            Stay(job=job, size=size, **keeper.member.model_dump(include={"node", "keeper", "user"}))
+        )
+        own = settings.model_copy(update={"node": name})
+        workers.append(
+            worker := node_worker(client, own, activities.Node(own, store, None, Renewals(client)))
+        )
+        async with await asyncio.start_unix_server(keeper.serve, sock=keepers.listen(folder)):
+            await worker.run()
+
+    async def watch_leases():
+        while True:
+            await asyncio.sleep(1)
+            for keeper in all_keepers:
+                keeper.lease.tick()
+
+    async with AsyncExitStack() as stack:
+        stack.enter_context(patch.object(paths, "node_dir", _node_dir.get))
+        stack.enter_context(patch.object(bandwidth, "sample_traffic", _no_traffic))
+        stack.enter_context(patch.object(activities, "saved_footprint", lambda _, i: i.read().footprint))
+        nodes = [asyncio.create_task(run_node(keeper)) for keeper in all_keepers]
+        stack.callback(asyncio.create_task(watch_leases()).cancel)
+        try:
+            await _join(endpoints.database, job, [keeper.member for keeper in all_keepers])
+            while not (len(workers) == size and all(worker.is_running for worker in workers)):
+                for ended in filter(asyncio.Task.done, nodes):
+                    ended.result()
+                await asyncio.sleep(0.1)
+            yield all_keepers
+        finally:
+            for node in nodes:
+                node.cancel()
+            await asyncio.gather(*nodes, return_exceptions=True)
+
+
+async def _join(database, job, members):
+    ledger, now = Ledger(database), datetime.now(UTC)
+    bodies = (NodeJoined(member=member, size=len(members), program="simulated") for member in members)
+    try:
+        await ledger.append(
+            [
+                NewEvent(key=f"{b.member.keeper}/joined", job=job, time=now, actor="root", body=b)
+                for b in bodies
+            ]
+        )
+    finally:
+        await ledger.close()

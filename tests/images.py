@@ -1,0 +1,22 @@
+"""Small Debian root file systems, as a workload's image would be unpacked."""
+
+from functools import partial
+
+from ranksnap.toolchain import apt
+from ranksnap.toolchain.cache import built
+from ranksnap.toolchain.commands import run
+
+
+def debian(suite):
+    """A shell, coreutils, tar and the suite's glibc. It is cached, so a test must not change it."""
+    return built(f"test-image-{suite}", partial(_unpack, suite)) / "root"
+
+
+def _unpack(suite, folder):
+    apt.install(["mmdebstrap"], print)
+    root, options = folder / "root", [f"--aptopt={option}" for option in apt.network_options()]
+    options += ["--variant=extract", "--include=dash,coreutils,tar", f"--keyring={apt.KEYRING}"]
+    run("mmdebstrap", *options, suite, root, f"deb {apt.mirror(print)} {suite} main")
+    for name in ("bin", "lib", "lib64"):
+        if not (root / name).exists():
+            (root / name).symlink_to(f"usr/{name}")
