@@ -13,7 +13,7 @@ import pytest
 from ranksnap.lab.daemon import Daemon
 from ranksnap.model.errors import Refused
 from ranksnap.node import cgroups, processes, syscalls, wire
-from ranksnap.node.caller import identify, open_mounts
+from ranksnap.node.caller import identify, opened_mounts
 from tests.cluster import wait_until
 
 

@@ -26,12 +26,14 @@ static void set_timer(long microseconds)
 	setitimer(ITIMER_PROF, &(struct itimerval){ { .tv_usec = 50000 }, { .tv_usec = microseconds } }, NULL);
 }
 
-static void doze(int signal)
+static void doze(int number)
 {
 	const int error = errno;
 
-	(void)signal;
 	set_timer(slept(500) ? 1000 : 0);
+	/* Drops a tick that a thread waiting for this one has used up, or this one would never go on. */
+	signal(number, SIG_IGN);
+	signal(number, doze);
 	errno = error;
 }
 
