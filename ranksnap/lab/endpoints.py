@@ -3,6 +3,7 @@
 import random
 import secrets
 import socket
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 from urllib.parse import urlsplit
@@ -31,6 +32,10 @@ def is_free(port: int) -> bool:
     return True
 
 
+def free_ports() -> Iterator[int]:
+    return filter(is_free, random.SystemRandom().sample(_PORTS, 1000))
+
+
 class Endpoints(Record):
     """Each field is the setting of that name."""
 
@@ -44,7 +49,7 @@ class Endpoints(Record):
     def choose(cls, keep_secrets_of: "Endpoints | None" = None) -> Self:
         old = keep_secrets_of
         password = urlsplit(old.database).password if old else secrets.token_hex(24)
-        ports = filter(is_free, random.SystemRandom().sample(_PORTS, 1000))
+        ports = free_ports()
         return cls(
             api=f"http://{LOOPBACK}:{next(ports)}",
             token=old.token if old else secrets.token_hex(32),

@@ -1,7 +1,9 @@
 import json
 import re
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import asyncpg
 import pytest
@@ -31,6 +33,11 @@ PROMISED = {
         "GET /v1/audit/events",
         "GET /v1/audit/gpu-locks",
         "GET /v1/audit/verification",
+        "GET /v1/retention/policies",
+        "GET /v1/retention/default",
+        "GET /v1/jobs/{job}/retention",
+        "GET /v1/nodes",
+        "GET /metrics",
     ],
     "operator": [
         "GET /v1/jobs/{job}/logs",
@@ -40,8 +47,21 @@ PROMISED = {
         "POST /v1/jobs/{job}/kills",
         "POST /v1/operations/{id}/cancellation",
         "DELETE /v1/checkpoints/{id}",
+        "GET /v1/operations/{id}/logs",
+        "PUT /v1/jobs/{job}/retention",
+        "DELETE /v1/jobs/{job}/retention",
+        "POST /v1/jobs/{job}/retention/runs",
+        "PUT /v1/checkpoints/{id}/pin",
+        "DELETE /v1/checkpoints/{id}/pin",
     ],
-    "admin": ["POST /v1/audit/rebuilds", "GET /v1/tokens", "POST /v1/tokens", "DELETE /v1/tokens/{name}"],
+    "admin": [
+        "POST /v1/audit/rebuilds",
+        "GET /v1/tokens",
+        "POST /v1/tokens",
+        "DELETE /v1/tokens/{name}",
+        "PUT /v1/retention/default",
+        "DELETE /v1/nodes/{node}",
+    ],
 }
 
 
@@ -78,7 +98,7 @@ def test_every_route_but_health_needs_a_token_with_its_role(service, api, routes
         problem(stranger.get("/openapi.json"), 401)
         for needed, role in enumerate(ROLES):
             for route in PROMISED[role]:
-                verb, path = route.format(job="none", id=f.op(0), name="none").split()
+                verb, path = route.format(job="none", id=f.op(0), name="none", node="none").split()
                 for headers in (
                     {},
                     {"Authorization": "Bearer wrong"},
@@ -96,7 +116,14 @@ def test_every_route_but_health_needs_a_token_with_its_role(service, api, routes
     forbidden = [
         e.body.path for e in api.events(EventFilter(actor="matrix-operator")) if e.body.status == 403
     ]
-    assert forbidden == ["/v1/audit/rebuilds", "/v1/tokens", "/v1/tokens", "/v1/tokens/none"]
+    assert forbidden == [
+        "/v1/audit/rebuilds",
+        "/v1/tokens",
+        "/v1/tokens",
+        "/v1/tokens/none",
+        "/v1/retention/default",
+        "/v1/nodes/none",
+    ]
     assert {event.body.status for event in api.events(EventFilter(actor="(anonymous)"))} == {401}
 
 
@@ -217,7 +244,7 @@ def test_no_request_makes_the_server_fail(service, http, routes):
         names = [p["name"] for p in routes[route].get("parameters", ()) if p["in"] == "query"]
         query = data.draw(st.dictionaries(st.sampled_from(names or ["unknown"]), words, max_size=2))
         body = data.draw(st.binary(max_size=8) | st.dictionaries(fields, values, max_size=2).map(json.dumps))
-        path = re.sub("{id}", f.op(0), re.sub("{job}|{name}", job, path)).replace("/logs", "")
+        path = re.sub("{id}", f.op(0), re.sub("{job}|{name}|{node}", job, path)).replace("/logs", "")
         path = path.replace(job, "none") if verb == "POST" else path
         response = http.request(
             verb, path, params=query, content=body, headers={"Content-Type": "application/json"}
@@ -229,6 +256,17 @@ def test_no_request_makes_the_server_fail(service, http, routes):
         for path in ("/v1/audit/events?since=", "/v1/audit/events?until=", f"/v1/jobs/{job}?at="):
             route, name = path.rstrip("=").split("?")
             assert http.get(route, params={name: edge}).status_code < 500, (path, edge)
+
+
+@pytest.mark.parametrize("examples", [4, pytest.param(60, marks=pytest.mark.full)])
+def test_schemathesis_finds_no_server_error(service, tmp_path, examples):
+    endpoints = service.endpoints
+    command = [Path(sys.executable).with_name("schemathesis"), "run", f"{endpoints.api}/openapi.json"]
+    options = [f"--header=Authorization: Bearer {endpoints.token}", "--checks=not_a_server_error", "--seed=1"]
+    phases = "fuzzing" if examples < 10 else "coverage,fuzzing"
+    options += [f"--max-examples={examples}", f"--phases={phases}"]
+    done = subprocess.run([*command, *options], cwd=tmp_path, env={}, capture_output=True, text=True)
+    assert done.returncode == 0 and re.search(r"Tested: \d\d", done.stdout), done.stdout + done.stderr
 
 
 def test_a_second_server_serves_tls_that_the_client_checks(service, tmp_path, monkeypatch):

@@ -1,13 +1,10 @@
 """The pause and the restore of a GPU job, against NVIDIA's cuda-checkpoint and CRIU driven by a script.
 
-Needs root, a GPU and PyTorch. Both sides are timed by the job itself, and keep their images in memory.
-ranksnap's restore includes fetching the checkpoint from its store, and checking every byte.
+Needs a GPU and PyTorch. Both sides are timed by the job itself, and keep their images in memory.
+A restore lasts from its request to the job's first step. A cold one fetches and checks every byte.
 """
 
-import argparse
-import json
-import statistics
-import subprocess
+import shutil
 import sys
 import tempfile
 import time
@@ -17,115 +14,76 @@ from ranksnap import paths
 from ranksnap.node import syscalls
 from ranksnap.node.gpu import huge_pages
 from ranksnap.node.gpu.driver import Driver
-from ranksnap.toolchain.install import ensure_tools
-from tests.cluster import Cluster, wait_until
-from tests.gpu.ranks import JOBS, Progress
+from ranksnap.node.image import Image
+from tests.bench.resident import Resident, medians, step_seconds
+from tests.cluster import Cluster
+from tests.exchange import LabJob
 
 
-class Resident(Progress):
-    def __init__(self, folder: Path, gib: float):
-        super().__init__(Path(tempfile.mkdtemp(dir=folder)))
-        self.name = f"job-{self.folder.name.replace('_', 'x')}"
-        self.command = [sys.executable, str(JOBS / "gpu_resident.py"), str(self.folder), str(gib)]
+def stock(folder, gib, device):
+    rank = Resident(folder, gib, device)
+    child = rank.start_bare()
+    rank.settle()
 
-    def settle(self) -> None:
-        """Waits for it to run, and forgets the gaps so far."""
-        self.advance(0, lambda: False)
-        (self.folder / "gaps").unlink(missing_ok=True)
+    def gpu(*actions):
+        for action in actions if device == "cuda" else ():
+            Driver(paths.tools(), 600).act(action, child.pid)
 
-    def longest_gap(self) -> tuple[float, float]:
-        wait_until((self.folder / "gaps").exists)
-        self.advance(0, lambda: False)
-        gaps = [tuple(map(float, line.split())) for line in (self.folder / "gaps").read_text().splitlines()]
-        (self.folder / "gaps").unlink()
-        return max(gaps, key=lambda gap: gap[1] - gap[0])
+    gpu("lock", "checkpoint")
+    rank.criu("dump", "-t", child.pid, "--leave-running")
+    gpu("restore", "unlock")
+    pause = rank.pause()
+    child.kill()
+    child.wait()
 
-    def pause(self) -> float:
-        start, end = self.longest_gap()
-        return end - start
-
-    def finish(self) -> None:
-        (self.folder / "stop").touch()
-        wait_until((self.folder / "intact").exists, "the job to find its memory intact")
-
-
-def stock(folder: Path, gib: float) -> dict[str, float]:
-    job, tools = Resident(folder, gib), paths.tools()
-    streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-    child = subprocess.Popen(job.command, start_new_session=True, **streams)
-    job.settle()
-    with tempfile.TemporaryDirectory(dir=folder) as images:
-        criu = [tools / "bin/criu", "--no-default-config", "--manage-cgroups=ignore", "-D", images]
-
-        def gpu(*actions):
-            for action in actions:
-                Driver(tools, 600).act(action, child.pid)
-
-        gpu("lock", "checkpoint")
-        subprocess.run([*criu, "dump", "-t", str(child.pid), "--leave-running"], check=True)
-        gpu("restore", "unlock")
-        pause = job.pause()
-        child.kill()
-        child.wait()
-
-        started = time.time()
-        subprocess.run([*criu, "restore", "-d"], check=True)
-        gpu("restore", "unlock")
-        restore = job.longest_gap()[1] - started
-    job.finish()
+    started = time.time()
+    rank.criu("restore", "-d")
+    gpu("restore", "unlock")
+    restore = rank.longest_gap()[1] - started
+    rank.finish()
+    shutil.rmtree(rank.folder)
     return {"pause": pause, "restore": restore}
 
 
-def ranksnap(cluster: Cluster, folder: Path, gib: float) -> dict[str, float]:
-    job = Resident(folder, gib)
+def ranksnap(cluster, folder, gib, device):
+    rank, job = Resident(folder, gib, device), LabJob(cluster)
+    cluster.ranksnap("run", "--job", job.name, "--detach", "--", *rank.command)
+    rank.settle()
+    saved = job.do("checkpoint")
+    assert not saved.warnings, saved.warnings
+    figures = {"pause": rank.pause(), "pause_seconds": saved.pause_seconds}
+    steps = {"checkpoint": step_seconds(saved)}
+    for kind in ("warm restore", "cold restore"):
+        job.do("kill")
+        for kept in cluster.home.glob("node/images/warm-*") if kind == "cold restore" else ():
+            Image(kept).remove()
+        (rank.folder / "gaps").unlink(missing_ok=True)
+        started = time.time()
+        steps[kind] = step_seconds(job.do("restore"))
+        figures[kind] = rank.longest_gap()[1] - started
+    rank.finish()
+    job.api.remove_checkpoint(saved.id)
+    for kept in cluster.home.glob("node/images/warm-*"):
+        Image(kept).remove()
+    return figures | {"steps": steps}
 
-    def operate(*arguments):
-        result = cluster.ranksnap(*arguments, "--json").json
-        steps = ", ".join(f"{step['step']} {step['seconds']:.2f}" for step in result["steps"])
-        print(f"{arguments[0]}: {steps}", *result["warnings"], file=sys.stderr)
-        return result
 
-    cluster.ranksnap("run", "--job", job.name, "--detach", "--", *job.command)
-    job.settle()
-    saved = operate("checkpoint", job.name)
-    figures = {"pause": job.pause(), "reported pause": saved["pause_seconds"]}
-    cluster.ranksnap("kill", job.name)
-    started = time.time()
-    operate("restore", job.name)
-    figures["restore"] = job.longest_gap()[1] - started
-    job.finish()
-    cluster.ranksnap("rm", saved["id"])
-    return figures
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gib", type=float, nargs="+", default=[1.6, 16, 32])
-    parser.add_argument("--repeats", type=int, default=3)
-    options = parser.parse_args()
-
-    ensure_tools(lambda line: print(line, file=sys.stderr))
-    folder = Path(tempfile.mkdtemp())
+def measure(repeats, sizes=(1.6, 16, 32), device="cuda"):
+    folder, figures = Path(tempfile.mkdtemp()), {}
     syscalls.mount("tmpfs", str(folder), 0, "size=90%,mode=755")
-    cluster = Cluster(folder / "home")
+    cluster = Cluster(folder / "home", keep_warm_seconds=3600)
     try:
-        cluster.ranksnap("up")
-        for gib in options.gib:
-            runs = [(stock(folder, gib), ranksnap(cluster, folder, gib)) for _ in range(options.repeats)]
-            theirs, ours = (
-                {name: round(statistics.median(run[side][name] for run in runs), 2) for name in runs[0][side]}
-                for side in (0, 1)
-            )
-            ratios = {name: round(theirs[name] / ours[name], 1) for name in theirs}
-            print(
-                json.dumps({"GiB": gib, "stock": theirs, "ranksnap": ours, "times shorter": ratios}),
-                flush=True,
-            )
+        cluster.state = cluster.ranksnap("up", "--json").json
+        cluster.share.mkdir(exist_ok=True)
+        for gib in sizes:
+            theirs = medians([stock(folder, gib, device) for _ in range(repeats)])
+            ours = medians([ranksnap(cluster, folder, gib, device) for _ in range(repeats)])
+            kinds = ("pause", "warm restore", "cold restore")
+            ratios = {kind: round(theirs[kind.split()[-1]] / ours[kind], 1) for kind in kinds}
+            figures[f"{gib:g} GiB"] = {"stock": theirs, "times shorter": ratios, **ours}
+            print(gib, figures[f"{gib:g} GiB"], file=sys.stderr, flush=True)
     finally:
         cluster.ranksnap("down")
         huge_pages.unmount(folder)
         folder.rmdir()
-
-
-if __name__ == "__main__":
-    main()
+    return figures

@@ -1,6 +1,5 @@
 """How audit queries and an export grow when the log grows tenfold."""
 
-import argparse
 import asyncio
 import os
 import statistics
@@ -88,7 +87,7 @@ def export_peak_mib(service, count):
     return usage.ru_maxrss / 1024, psutil.Process(service.services.pids()["server"]).memory_info().rss / 2**20
 
 
-async def measure(service, sizes):
+async def grow(service, sizes):
     ledger, sql = Ledger(service.endpoints.database), await asyncpg.connect(service.endpoints.database)
     await ledger.append(list(first_block()))
     seconds, have = [], BLOCK
@@ -100,28 +99,22 @@ async def measure(service, sizes):
         have = size
     await ledger.close()
     await sql.close()
-    print(f"First page, median of 21, in ms, with {sizes[0]:,} and {sizes[1]:,} events")
-    for name, small in seconds[0].items():
-        print(
-            f"  {name:16} {small * 1000:7.1f} {seconds[1][name] * 1000:7.1f}  x{seconds[1][name] / small:.2f}"
-        )
-    for count in (sizes[0] // 4, sizes[1] // 4):
-        command, server = export_peak_mib(service, count)
-        print(f"Export of {count:,} events: {command:.0f} MiB in the command, {server:.0f} MiB in the server")
+    pages = {name: [at[name] for at in seconds] for name in seconds[0]}
+    return {
+        "first page, ms": {name: [round(s * 1000, 1) for s in both] for name, both in pages.items()},
+        "worst ratio": round(max(large / small for small, large in pages.values()), 2),
+        "export, MiB in the command and the server": {
+            size // 4: list(map(round, export_peak_mib(service, size // 4))) for size in sizes
+        },
+    }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--events", type=int, default=1_000_000, help="the larger size; at least 100,000")
-    events = parser.parse_args().events
+def measure(_repeats, sizes=(100_000, 1_000_000)):
+    """Each query is timed 21 times."""
     with tempfile.TemporaryDirectory() as home:
         service = Service(Path(home))
         try:
             service.revive()
-            asyncio.run(measure(service, (events // 10, events)))
+            return {"events": sizes} | asyncio.run(grow(service, sizes))
         finally:
             service.services.stop(*SERVICES)
-
-
-if __name__ == "__main__":
-    main()

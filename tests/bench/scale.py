@@ -1,8 +1,6 @@
 """One checkpoint of many simulated nodes, on real Temporal and PostgreSQL, and one that rolls back."""
 
-import argparse
 import asyncio
-import json
 import sys
 import tempfile
 import time
@@ -77,7 +75,8 @@ async def _measure(cluster, size, roll_back):
     return figures
 
 
-def measure(small=128, large=1024):
+def measure(_repeats, small=128, large=1024):
+    """Once, since each figure is the sum of thousands of calls."""
     figures = {}
     for size in (small, large):
         with tempfile.TemporaryDirectory() as home:
@@ -89,9 +88,3 @@ def measure(small=128, large=1024):
                 cluster.down()
     seconds = [figures[size]["checkpoint"]["seconds"] for size in (small, large)]
     return {"nodes": figures, "times_as_long": round(seconds[1] / seconds[0], 1)}
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--nodes", type=int, nargs=2, default=[128, 1024])
-    print(json.dumps(measure(*parser.parse_args().nodes), indent=2))

@@ -1,12 +1,9 @@
-"""The store's speed against rclone, what it saves, and its memory. Prints JSON."""
+"""The store's speed against rclone, what it saves, and its memory."""
 
-import argparse
 import asyncio
-import json
 import os
 import re
 import shutil
-import statistics
 import subprocess
 import tempfile
 import time
@@ -18,6 +15,7 @@ from pathlib import Path
 from ranksnap.model.ids import new_operation_id
 from ranksnap.storage import Store
 from ranksnap.toolchain.programs import from_conda_forge
+from tests.bench.resident import medians
 from tests.storage.images import MIB, PAGE, changed, noise, write
 from tests.storage.seaweed import BUCKET, Seaweed
 
@@ -84,10 +82,6 @@ def with_rclone(server, source, target):
     return {"upload_s": up, "download_s": down}
 
 
-def medians(runs):
-    return {name: round(statistics.median(run[name] for run in runs), 2) for name in runs[0]}
-
-
 def speed(root, mib, repeats):
     source, target = random_image(root / "in", mib), root / "out"
     ours, theirs, local = [], [], []
@@ -131,16 +125,7 @@ async def savings(root, mib):
     return {"mib": mib} | {name: round(size / first, 4) for name, size in shares.items()}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mib", type=int, default=4096, help="the size of the larger image")
-    parser.add_argument("--repeats", type=int, default=3)
-    options = parser.parse_args()
+def measure(repeats, mib=4096):
     with tempfile.TemporaryDirectory() as root:
         stored = asyncio.run(savings(Path(root), 256))
-        speeds = [speed(Path(root), mib, options.repeats) for mib in (options.mib // 10, options.mib)]
-        print(json.dumps({"speed": speeds, "stored": stored}, indent=2))
-
-
-if __name__ == "__main__":
-    main()
+        return {"speed": [speed(Path(root), size, repeats) for size in (mib // 10, mib)], "stored": stored}

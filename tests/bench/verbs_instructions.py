@@ -1,15 +1,12 @@
-"""Instructions that the verbs library adds to each call of the data path: callgrind, over a null provider.
+"""Instructions that the verbs library adds to each call: callgrind, over a null provider."""
 
-python -m tests.bench.verbs_instructions
-"""
-
-import json
 import re
 import tempfile
 from pathlib import Path
 
 from ranksnap import paths
 from ranksnap.node.rdma import devices
+from ranksnap.toolchain import apt
 from tests.native.verbs_rig import HERE, Driver, build_provider, compile_c, write_sysfs
 
 _CALLS = {"post_send": 1000, "post_recv": 1000, "poll_cq": 2000}
@@ -32,7 +29,9 @@ def _added(folder, function, restored):
     return round(int(re.search(r"^totals: (\d+)", counts.read_text(), re.M)[1]) / _CALLS[function])
 
 
-def measure():
+def measure(_repeats):
+    """The counts do not vary."""
+    apt.install(["valgrind"], print)
     library = paths.tools() / "preload/libranksnap_verbs.so"
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -46,7 +45,3 @@ def measure():
             }
             for function in _CALLS
         }
-
-
-if __name__ == "__main__":
-    print(json.dumps(measure(), indent=2))

@@ -1,7 +1,6 @@
 """A real etcd, kube-apiserver and kube-controller-manager on loopback. There is no scheduler or kubelet."""
 
 import json
-import random
 import secrets
 import ssl
 import subprocess
@@ -12,7 +11,7 @@ import trustme
 import yaml
 
 from ranksnap.lab.daemon import Daemon
-from ranksnap.lab.endpoints import is_free
+from ranksnap.lab.endpoints import free_ports
 from ranksnap.toolchain.programs import from_conda_forge
 from tests.cluster import wait_until
 
@@ -41,7 +40,7 @@ class ControlPlane:
     def __init__(self, home):
         self.home = home
         self.authority = trustme.CA()
-        self._ports = filter(is_free, random.SystemRandom().sample(range(10240, 32768), 100))
+        self._ports = free_ports()
         self.url = f"https://127.0.0.1:{next(self._ports)}"
         self._daemons = []
         self._kubeconfig = home / "kubeconfig"

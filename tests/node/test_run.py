@@ -190,9 +190,13 @@ def test_mounts_that_a_caller_made_for_itself_after_it_called_are_not_entered():
     ours, theirs = socket.socketpair()
     with ours, theirs:
         caller = identify(ours)
-    os.close(open_mounts(caller))
+    with opened_mounts(caller) as theirs:
+        assert theirs == []
     command = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", "echo; read line"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as moved:
         moved.stdout.readline()
-        with pytest.raises(Refused, match="user namespace"):
-            open_mounts(caller.model_copy(update={"pid": moved.pid}))
+        with (
+            pytest.raises(Refused, match="user namespace"),
+            opened_mounts(caller.model_copy(update={"pid": moved.pid})),
+        ):
+            pass

@@ -2,31 +2,38 @@
 
 import os
 import shutil
+import stat
 import tempfile
 from pathlib import Path
 
 from tests.cluster import wait_until
 from tests.exchange import LabJob
 
-USER = 4321
+USER, OTHER = 4321, 4322
 # It imports what it needs as root, since the checkout and the home may be closed to other users.
-_CALLER = f"""
-import os, resource, sys, encodings.latin_1
+_BECOME = """
+import json, os, resource, sys, encodings.latin_1
 from pathlib import Path
+from ranksnap import paths
 from ranksnap.cli.run import launch
+from ranksnap.cli.triggers import Triggers
+from ranksnap.node import wire
 resource.setrlimit(resource.RLIMIT_NOFILE, (77, 99))
 os.environ["RANKSNAP_NODE_DIR"] = "/proc/self/fd/%d" % os.open(os.environ["RANKSNAP_NODE_DIR"], 0)
-os.setgroups([5]); os.setgid({USER}); os.setuid({USER})
-launch(sys.argv[1], 1, ["/bin/sh", "-c", sys.argv[2]], [Path(p) for p in sys.argv[3:]], detach=True)
+os.setgroups([5]); os.setgid(int(sys.argv[1])); os.setuid(int(sys.argv[1]))
 """
 
 
 class UsersJob(LabJob):
-    def start(self, before, after, *includes):
+    def as_user(self, uid, code, **options):
+        return self.cluster.exec("n1", "python3", "-c", _BECOME + code, uid, cwd=self.folder, **options)
+
+    def start(self, before, after):
         self.folder = Path(tempfile.mkdtemp(prefix="ranksnap-user-"))
         os.chown(self.folder, USER, USER)
+        self.folder.chmod(0o755)
         script = f"{before}\n: > ready; until [ -e go ]; do sleep 0.1; done\n{after}"
-        self.cluster.exec("n1", "python3", "-c", _CALLER, self.name, script, *includes, cwd=self.folder)
+        self.as_user(USER, f"launch({self.name!r}, 1, ['/bin/sh', '-c', {script!r}], [], detach=True)")
         wait_until((self.folder / "ready").exists)
         return self
 
@@ -47,3 +54,26 @@ def test_an_ordinary_users_job_comes_back_with_its_identity_and_limits(new_job):
     job.do("restore", node_map={"n1": "n2"})
     none = [f"Cap{kind}:\t{0:016}" for kind in ("Prm", "Eff", "Amb")]
     assert job.finish().splitlines() == ["memory", "4321", "4321 5", "77", "99", *none]
+
+
+def test_one_user_cannot_stop_restore_replace_or_read_anothers_job(lab, new_job):
+    job = new_job(UsersJob).start("", "")
+    request = {"job": job.name, "keeper": job.api.job(job.name).members[0].keeper}
+    stop = f"""
+with wire.connect(paths.agent_socket()) as agent:
+    wire.send(agent, json.dumps({request!r}).encode(), wire.STOP)
+    print(wire.receive(agent).json())
+"""
+
+    def refusal(options):
+        code = f"launch({job.name!r}, 1, ['/bin/true'], [], detach=False, {options})"
+        return job.as_user(OTHER, code, check=False).stderr
+
+    assert "you have no job" in job.as_user(OTHER, stop).stdout
+    assert "you have no job" in refusal("node='n2'")
+    assert job.as_user(USER, stop).stdout == "{}\n"
+    assert [(op.kind, op.actor) for op in job.api.operations(job.name)] == [("checkpoint", str(USER))]
+    assert f"belongs to {USER}" in refusal("asked=Triggers(restore_wait=60)")
+    assert f"belong to {USER}" in refusal("")
+    for private in ("nodes/n1/jobs", "nodes/n1/images", "store"):
+        assert stat.S_IMODE((lab.home / private).stat().st_mode) == 0o700, private

@@ -18,8 +18,10 @@ def use(rig, job):
     rig.assert_tidy(job)
     ranks = [psutil.Process(context.pid) for context in rig.gpu.contexts()]
     watched = {name: psutil.Process(Daemon(rig.cluster.home, name).pid) for name in ("server", "n1-agent")}
-    watched |= {"rank": ranks[0], "keeper": ranks[0].parent().parent().parent()}
-    assert "ranksnap.node.keeper" in watched["keeper"].cmdline()
+    watched |= {
+        "rank": ranks[0],
+        "keeper": next(p for p in ranks[0].parents() if "ranksnap.node.keeper" in p.cmdline()),
+    }
     folders = [rig.cluster.home / "nodes", rig.cluster.home / "store"]
     disk = int(subprocess.check_output(["du", "-scb", *folders], text=True).split()[-2])
     return {name: (p.num_fds(), p.memory_full_info().uss) for name, p in watched.items()}, disk

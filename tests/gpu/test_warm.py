@@ -1,0 +1,36 @@
+"""Keeping a node's newest image, with its staging files, for a restore there."""
+
+import shutil
+
+import pytest
+
+from tests.workflows.rig import Rig
+
+pytestmark = pytest.mark.root
+
+
+def test_a_kept_image_is_restored_with_no_chunk_from_the_store_and_only_on_its_node(tmp_path, tools):
+    rig = Rig(tmp_path, tools)
+    rig.cluster.env["RANKSNAP_KEEP_WARM_SECONDS"] = "600"
+    packs = rig.cluster.home / "store/packs"
+    try:
+        rig.cluster.up("--nodes", 2)
+        job = rig.start()
+        job.do("checkpoint", stop=True)
+        assert len(list(rig.cluster.home.glob("nodes/*/images/warm-*/gpu/*"))) == 2
+
+        away = shutil.move(packs, tmp_path / "away")
+        restored = job.do("restore")
+        assert [step.note for step in restored.steps if step.step == "fetch"] == [
+            "the image was kept warm"
+        ] * 2
+        job.advance()
+        job.do("kill")
+
+        shutil.move(away, packs)
+        swapped = job.do("restore", node_map={"n1": "n2", "n2": "n1"})
+        assert not any("warm" in step.note for step in swapped.steps)
+        job.advance()
+        job.finish()
+    finally:
+        rig.cluster.down()
