@@ -5,6 +5,7 @@ import codecs
 import dataclasses
 import hashlib
 import logging
+import re
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -16,7 +17,7 @@ from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.converter import PayloadCodec
 from temporalio.worker import Worker
 
-from ranksnap.model.errors import BadUsage, StepError
+from ranksnap.model.errors import BadUsage, StepError, Unavailable
 from ranksnap.settings import Settings
 from ranksnap.storage import Store
 
@@ -25,6 +26,15 @@ log = logging.getLogger(__name__)
 SERVER_QUEUE = "ranksnap"
 LARGEST_INLINE_PAYLOAD = 96 << 10
 _REFERENCE = b"ranksnap/reference-1"
+_CAUSES = {
+    "NotValidForName": "has a certificate for another name. Set temporal_server_name.",
+    "InvalidCertificate": "has a certificate that is not trusted. Check temporal_ca.",
+    "KeyMismatch": "cannot be called, since temporal_key does not belong to temporal_certificate.",
+    "Unauthenticated|PermissionDenied|status: 40[13]": "refuses the credentials. Check temporal_api_key.",
+    "AlertReceived|status: 400": "refuses this client. Check temporal_certificate and temporal_tls.",
+}
+"""By what the SDK's own message holds, which is not fit to show."""
+_NO_ANSWER = "does not answer. Run `ranksnap up`, or check RANKSNAP_TEMPORAL and temporal_tls."
 
 
 def node_queue(node: str) -> str:
@@ -107,15 +117,19 @@ def _pem(setting: str, file: Path | None, kind: str) -> bytes | None:
 
 async def connect(settings: Settings, store: Store, *, lazy: bool = True) -> Client:
     """A lazy client returns at once, and connects when it is first used."""
-    return await Client.connect(
-        settings.temporal,
-        namespace=settings.temporal_namespace,
-        data_converter=dataclasses.replace(pydantic_data_converter, payload_codec=ByReference(store)),
-        interceptors=[TracingInterceptor()],
-        tls=_tls(settings),
-        api_key=settings.temporal_api_key,
-        lazy=lazy,
-    )
+    try:
+        return await Client.connect(
+            settings.temporal,
+            namespace=settings.temporal_namespace,
+            data_converter=dataclasses.replace(pydantic_data_converter, payload_codec=ByReference(store)),
+            interceptors=[TracingInterceptor()],
+            tls=_tls(settings),
+            api_key=settings.temporal_api_key,
+            lazy=lazy,
+        )
+    except (RuntimeError, ValueError) as error:
+        causes = (cause for signs, cause in _CAUSES.items() if re.search(signs, str(error)))
+        raise Unavailable(f"Temporal at {settings.temporal} {next(causes, _NO_ANSWER)}") from None
 
 
 async def keep_working(settings: Settings, store: Store, make_worker: Callable[[Client], Worker]) -> None:
@@ -124,5 +138,5 @@ async def keep_working(settings: Settings, store: Store, make_worker: Callable[[
         try:
             await make_worker(await connect(settings, store, lazy=False)).run()
         except Exception as error:
-            log.warning("waiting for Temporal at %s: %s", settings.temporal, error)
+            log.warning("waiting for Temporal: %s", error)
         await asyncio.sleep(1)

@@ -45,8 +45,8 @@ def temporal(settings: Settings) -> str:
         _in_time(describe())
     except RPCError as error:
         raise Unavailable(f"{settings.temporal}: {error} Check RANKSNAP_TEMPORAL_NAMESPACE.") from None
-    except (RuntimeError, ValueError, TimeoutError) as error:
-        raise Unavailable(str(error)) from None
+    except TimeoutError:
+        raise Unavailable(f"{settings.temporal} does not answer in time. Check RANKSNAP_TEMPORAL.") from None
     return f"{settings.temporal} has the namespace {settings.temporal_namespace}"
 
 

@@ -40,7 +40,8 @@ class ApiServer:
 
     async def watch(self, kind: Kind) -> AsyncIterator[Resource]:
         """Every resource that exists, and then each new one, for some minutes."""
-        query = {"watch": "true", "timeoutSeconds": _WATCH_SECONDS}
+        # Version 0 is served from the API server's cache. Each resource is read afresh before it counts.
+        query = {"watch": "true", "resourceVersion": "0", "timeoutSeconds": _WATCH_SECONDS}
         patience = _WATCH_SECONDS + _ANSWER_SECONDS
         async with self._request("GET", f"/{_plural(kind)}", patience, params=query) as response:
             rest = b""

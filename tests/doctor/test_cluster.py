@@ -2,6 +2,7 @@
 
 import platform
 import secrets
+import signal
 
 import pytest
 
@@ -30,7 +31,9 @@ class Visitor:
         self.env = lab.services.node_environment() | {f"RANKSNAP_{k}": str(v) for k, v in own.items()}
 
     def install(self, release):
-        self.agent.daemon.stop()
+        if old := self.agent.daemon.process:
+            old.send(signal.SIGTERM)
+            wait_until(lambda: not old.alive(), "the agent's end")
         (site := self.folder / release.version).mkdir()
         code = f"from ranksnap import release as r; r.RUNNING = r.Release(**{release.model_dump()})"
         (site / "sitecustomize.py").write_text(code)

@@ -8,7 +8,7 @@ import yaml
 
 from ranksnap.api.client import Client
 from ranksnap.kubernetes.resources import Spec, Status
-from ranksnap.settings import Settings
+from ranksnap.settings import KEYS
 from tests.cluster import wait_until
 from tests.kubernetes.conftest import VALUES
 from tests.kubernetes.containers import running
@@ -38,7 +38,7 @@ def test_with_every_option_on_each_object_is_accepted_and_only_the_agent_is_priv
             admitted[kind, name] = "violates PodSecurity" not in kubernetes.post(pod, strict).text
             variables = {variable["name"] for variable in spec["containers"][0].get("env", ())}
             ours = {name.removeprefix("RANKSNAP_").lower() for name in variables if "RANKSNAP_" in name}
-            assert ours <= set(Settings.model_fields)
+            assert ours <= set(KEYS)
     assert len(admitted) == 5
     assert [name for name, fits in admitted.items() if not fits] == [("DaemonSet", "-agent")]
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version("ranksnap")

@@ -130,7 +130,7 @@ def test_a_restarted_agent_finds_its_jobs_and_reports_those_that_ended_meanwhile
             job.name, {"n4": ["sh", "-c", f"until test -e {job.folder}/go; do sleep 0.05; done; exit 5"]}
         )
     folder = lab.home / "nodes/n4/jobs" / orphaned.api.job(orphaned.name).members[0].keeper
-    (keeper,) = (
+    keeper = next(
         pid
         for pid in processes.descendants(lab.state["nodes"][3]["agent_pid"])
         if (1, str(folder / "keeper.log")) in processes.descriptors(pid)
