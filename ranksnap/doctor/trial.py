@@ -90,5 +90,6 @@ def round_trip(tools: Path, rootfs: Path | None = None) -> None:
             taken = [processes.inner_pid(processes.read_status(pid)) for pid in pids]
         with _sandbox(tools, work, rootfs) as second:
             shm.load(second.namespaces.root, work / "shm.tar")
-            second.criu.restore(work, taken, dict(zip(old_streams, second.streams.values(), strict=True)))
+            inherited = dict(zip(old_streams, second.streams.values(), strict=True))
+            second.criu.restore(work, taken, inherited, second.caller)
             second.expect(2, "after the restore")

@@ -45,6 +45,10 @@ class Caller(Record):
         return self.model_copy(update={"pid": None, "cgroups": (), "cpus": ()})
 
     @property
+    def is_root(self) -> bool:
+        return self.uid == 0 and not self.container
+
+    @property
     def user(self) -> str:
         if self.container:
             return f"container:{self.uid}"

@@ -8,13 +8,14 @@ import os
 import re
 import socket
 import subprocess
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 from ranksnap.model.errors import StepError
 from ranksnap.node import cgroups, criu_schema, processes
+from ranksnap.node.caller import Caller
 from ranksnap.node.init import LEADER
 from ranksnap.node.namespaces import Namespaces
 
@@ -43,19 +44,19 @@ class Criu:
         options = {"pid": LEADER, "leave_running": True, "link_remap": True, "ghost_limit": _GHOST_LIMIT}
         self._call("DUMP", images, options, {"pre-dump": before, "post-dump": after}, {})
 
-    def restore(
-        self, images: Path, pids: Iterable[int], streams: Mapping[str, int], groups: Sequence[str] = ()
-    ) -> None:
-        """`pids` are those of the image's threads, and `groups` the cgroups that they are to be in."""
+    def restore(self, images: Path, pids: Iterable[int], streams: Mapping[str, int], owner: Caller) -> None:
+        """`pids` are those of the image's threads. They come back in the owner's cgroups."""
 
-        def join_cgroups() -> None:
-            """Once CRIU has probed the kernel, for which a cgroup may deny it devices."""
+        def confine() -> None:
+            """Once CRIU has loaded its libraries and probed the kernel's devices."""
             for pid in processes.children(self._process.pid):
-                cgroups.join(pid, groups)
+                cgroups.join(pid, owner.cgroups)
+            if not owner.is_root:
+                self._namespaces.forbid_links()
 
         self._namespaces.before_restore(pids)
         options = {"inherit_fd": [{"key": key, "fd": fd} for key, fd in streams.items()]}
-        notices = {"pre-restore": join_cgroups, "post-restore": self._namespaces.after_restore}
+        notices = {"pre-restore": confine, "post-restore": self._namespaces.after_restore}
         self._call("RESTORE", images, options, notices, streams)
 
     def _call(

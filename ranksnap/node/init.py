@@ -35,6 +35,7 @@ def main() -> None:
 class Init:
     def __init__(self, keeper: socket.socket) -> None:
         self._keeper = keeper
+        self._never_followed: list[str] | None = None
         first = wire.receive(keeper, with_fds=True)
         assert first
         container = first.json()["container"]
@@ -90,7 +91,17 @@ class Init:
             case "before restore":
                 self._number_from(_widest_gap(order["pids"]))
                 self._guards.take_off()
+            case "forbid links":
+                with open("/proc/self/mountinfo", errors="replace") as mounts:
+                    rows = map(str.split, mounts)
+                    self._never_followed = [row[4] for row in rows if "nosymfollow" in row[5].split(",")]
+                syscalls.follow_links("/", False)
+                syscalls.follow_links("/proc", True)
             case "after restore":
+                if self._never_followed is not None:
+                    syscalls.follow_links("/", True)
+                    for point in self._never_followed:
+                        syscalls.follow_links(point, False)
                 self._guards.put_on()
         return 0
 

@@ -58,6 +58,10 @@ class Namespaces:
         """Makes sure that what starts next in the job takes none of these ids."""
         self._ask({"verb": "before restore", "pids": list(pids)})
 
+    def forbid_links(self) -> None:
+        """Until `after_restore`. An image's paths hold no links, so one that is there now is a diversion."""
+        self._ask({"verb": "forbid links"})
+
     def after_restore(self) -> None:
         """Called before the restored processes can run."""
         self._ask({"verb": "after restore"})
@@ -79,7 +83,7 @@ class Namespaces:
         with suppress(ConnectionError):
             wire.send_json(self._socket, order, fds)
         if error := (reply := self._replies.get()).get("error"):
-            raise StepError(f"cannot start a program in the job: {error}")
+            raise StepError(f"the job's init failed: {error}")
         return int(reply["code"])
 
     def _listen(self) -> None:

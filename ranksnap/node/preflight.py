@@ -67,12 +67,7 @@ class Inspection:
             with suppress(FileNotFoundError, ProcessLookupError):
                 if fault := self._descriptor_fault(rank, fd, link):
                     yield f"{rank} {fault}"
-        mapped = {}
-        for line in processes.read(rank.pid, "maps").decode(errors="replace").split("\n"):
-            fields = line.split(maxsplit=5)
-            if len(fields) == 6 and fields[5].startswith("/"):
-                start, end = (int(address, 16) for address in fields[0].split("-"))
-                mapped[fields[5]] = f"{start:x}-{end:x}"
+        mapped = {path: span for span, path in processes.mappings(rank.pid)}
         for path, span in mapped.items():
             with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
                 if fault := self._file_fault(rank, path, os.stat(f"/proc/{rank.pid}/map_files/{span}"), None):

@@ -58,6 +58,15 @@ def descriptors(pid: int) -> Iterator[tuple[int, str]]:
             yield fd, os.readlink(f"/proc/{pid}/fd/{fd}")
 
 
+def mappings(pid: int) -> Iterator[tuple[str, str]]:
+    """Each mapping of a file: its name in `map_files`, and the file's path."""
+    for line in read(pid, "maps").decode(errors="replace").split("\n"):
+        fields = line.split(maxsplit=5)
+        if len(fields) == 6 and fields[5].startswith("/"):
+            start, end = (int(address, 16) for address in fields[0].split("-"))
+            yield f"{start:x}-{end:x}", fields[5]
+
+
 def socket_inodes(pid: int) -> dict[int, int]:
     """The descriptor of each open socket, by inode."""
     return {int(link[8:-1]): fd for fd, link in descriptors(pid) if link.startswith("socket:[")}

@@ -6,7 +6,7 @@ from contextlib import suppress
 from ranksnap.model.errors import StepError
 from ranksnap.model.process import Process
 from ranksnap.model.steps import Attempt, Done, IdTables, Nothing, Placement, Revived
-from ranksnap.node import included, processes, shm, tcp
+from ranksnap.node import included, processes, reopened, shm, tcp
 from ranksnap.node.criu_images import CriuImages
 from ranksnap.node.image import Image, SavedJob
 from ranksnap.node.launch import start_command
@@ -55,9 +55,10 @@ class RestoreSteps:
         if saved.footprint.files_only:
             return Revived(skipped=True, note="the command starts afresh")
         streams = job.streams.replacing(saved.streams)
-        job.criu().restore(Image.of(attempt).criu, saved.threads, streams, job.caller.cgroups)
+        job.criu().restore(Image.of(attempt).criu, saved.threads, streams, job.caller)
         job.streams.begin()
         ranks = job.processes()
+        reopened.demand_rights(job.namespaces.root, ranks, job.caller)
         job.stopped = [rank.pid for rank in ranks if rank.job_pid in saved.running]
         for rank in ranks:
             self._pin(rank.pid)

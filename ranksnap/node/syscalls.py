@@ -18,7 +18,8 @@ PR_CAPBSET_READ, PR_CAPBSET_DROP = 23, 24
 PR_SET_CHILD_SUBREAPER = 36
 PR_SET_NO_NEW_PRIVS = 38
 
-_PIDFD_GETFD = 438  # the same on every architecture
+_PIDFD_GETFD, _MOUNT_SETATTR = 438, 442  # the same on every architecture
+_AT_FDCWD, _AT_RECURSIVE, _MOUNT_ATTR_NOSYMFOLLOW = -100, 0x8000, 0x200000
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -47,6 +48,14 @@ def mount(kind: str, target: str, flags: int, options: str = "") -> None:
 
 def detach(target: str) -> None:
     _checked(_libc.umount2(target.encode(), _MNT_DETACH), f"umount {target}")
+
+
+def follow_links(target: str, allowed: bool) -> None:
+    """Whether symbolic links are followed on that mount and those below it. Needs Linux 5.14."""
+    change = (0, _MOUNT_ATTR_NOSYMFOLLOW) if allowed else (_MOUNT_ATTR_NOSYMFOLLOW, 0)
+    attributes = (ctypes.c_uint64 * 4)(*change, 0, 0)
+    call, here, flags, size = map(ctypes.c_long, (_MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE, 32))
+    _checked(_libc.syscall(call, here, target.encode(), flags, attributes, size), "mount_setattr")
 
 
 def prctl(option: int, first: int, second: int = 0) -> int:

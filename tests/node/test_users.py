@@ -49,7 +49,9 @@ class UsersJob(LabJob):
 
 def test_an_ordinary_users_job_comes_back_with_its_identity_and_limits(new_job):
     report = "id -u; id -G; ulimit -Sn; ulimit -Hn; grep -E '^Cap(Prm|Eff|Amb)' /proc/$$/status"
-    job = new_job(UsersJob).start("kept=memory", f"echo $kept; {report}")
+    job = new_job(UsersJob).start(
+        "kept=memory; echo gone > gone; exec 3< gone 5<> /dev/null; rm gone", f"echo $kept; {report}"
+    )
     job.do("checkpoint", stop=True)
     job.do("restore", node_map={"n1": "n2"})
     none = [f"Cap{kind}:\t{0:016}" for kind in ("Prm", "Eff", "Amb")]
@@ -77,3 +79,20 @@ with wire.connect(paths.agent_socket()) as agent:
     assert f"belong to {USER}" in refusal("")
     for private in ("nodes/n1/jobs", "nodes/n1/images", "store"):
         assert stat.S_IMODE((lab.home / private).stat().st_mode) == 0o700, private
+
+
+def test_a_restore_opens_no_file_that_the_user_could_not(new_job):
+    job = new_job(UsersJob).start("exec 3<> own", "cat <&3")
+    job.do("checkpoint", stop=True)
+    own, secret = job.folder / "own", job.folder / "secret"
+    secret.write_text("root's")
+    secret.chmod(0o644)  # which it may read, but it holds `own` to write
+
+    own.unlink()
+    own.symlink_to(secret)
+    assert "Too many levels of symbolic links" in job.attempt("restore").error
+    secret.replace(own)
+    assert f"may no longer open '{own}'" in job.attempt("restore").error
+    os.chown(own, USER, USER)
+    job.do("restore")
+    assert job.finish() == "root's"

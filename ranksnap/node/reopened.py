@@ -1,0 +1,58 @@
+"""CRIU opens a job's files again by name, as root. The job runs only if its user could have opened them."""
+
+import json
+import os
+import stat
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ranksnap.model.errors import StepError
+from ranksnap.model.process import Process
+from ranksnap.node import processes
+from ranksnap.node.caller import Caller
+
+# It imports all that it needs first, since the root that it takes may be a container's.
+_AS_USER = """
+import json, os, sys
+root, uid, gid, groups, files = json.load(sys.stdin)
+os.chroot(root); os.setgroups(groups); os.setgid(gid); os.setuid(uid)
+for number, (path, mode, device, inode) in enumerate(files):
+    try:
+        found = os.stat(path)
+    except OSError:
+        found = None
+    same = found and (found.st_dev, found.st_ino) == (device, inode)
+    if not (same and (found.st_uid == uid or os.access(path, mode))):
+        print(number)
+"""
+_DELETED = " (deleted)"
+_MEMORY = ("/dev/shm/", "/dev/zero", "/SYSV", "/memfd:", "/[aio]")
+
+
+def demand_rights(root: Path, ranks: Sequence[Process], owner: Caller) -> None:
+    """The ranks are stopped, so what is looked at is what they would get."""
+    if owner.is_root:
+        return
+    files = list(dict.fromkeys(file for rank in ranks for file in _held(rank.pid)))
+    order = json.dumps([str(root), owner.uid, owner.gid, owner.groups, files])
+    done = subprocess.run([sys.executable, "-ISc", _AS_USER], input=order, capture_output=True, text=True)
+    if done.returncode:
+        raise StepError(f"cannot check the job's rights to its files: {done.stderr.strip()[-200:]}")
+    if denied := [files[int(number)][0] for number in done.stdout.split()]:
+        raise StepError(f"{owner.user} may no longer open {denied[0]!r}, which the job holds. Put it back.")
+
+
+def _held(pid: int) -> Iterator[tuple[str, int, int, int]]:
+    descriptors = (f"fd/{fd}" for fd, _ in processes.descriptors(pid))
+    mapped = (f"map_files/{span}" for span, _ in processes.mappings(pid))
+    for name in ("cwd", *descriptors, *mapped):
+        path, found = os.readlink(link := f"/proc/{pid}/{name}"), os.stat(link)
+        # What CRIU has made anew: removed files, shared memory, pipes and sockets.
+        removed = path.endswith(_DELETED) and (path.startswith(_MEMORY) or not found.st_nlink)
+        if removed or not path.startswith("/"):
+            continue
+        opened = 0 if name == "cwd" else os.lstat(link).st_mode
+        mode = (os.R_OK if opened & stat.S_IRUSR else 0) | (os.W_OK if opened & stat.S_IWUSR else 0)
+        yield path, mode, found.st_dev, found.st_ino
