@@ -119,3 +119,8 @@ def explain(error: ActivityError, worker: str) -> RanksnapError:
         case CancelledError():
             return Cancelled()
     return StepError(str(error.cause or error))
+
+
+def failure(error: RanksnapError) -> ApplicationError:
+    """With which a workflow ends, so that its caller gets the same error."""
+    return ApplicationError(str(error), type=type(error).__name__, non_retryable=True)

@@ -4,7 +4,6 @@ import asyncio
 from contextlib import suppress
 
 from temporalio import workflow
-from temporalio.exceptions import ApplicationError
 
 from ranksnap.activities.node import Node
 from ranksnap.activities.server import Server
@@ -13,14 +12,10 @@ from ranksnap.model.events import CheckpointRemoved, NewEvent
 from ranksnap.model.ids import workflow_id
 from ranksnap.model.operation import OperationRequest
 from ranksnap.model.steps import LaunchOrder, LogOrder
-from ranksnap.workflows.calls import errand, on_server
+from ranksnap.workflows.calls import errand, failure, on_server
 
 _JOIN_TRIES = 4
 _DROP_SECONDS = 5.0
-
-
-def failure(error: RanksnapError) -> ApplicationError:
-    return ApplicationError(str(error), type=type(error).__name__, non_retryable=True)
 
 
 @workflow.defn(name="report")

@@ -10,8 +10,7 @@ from ranksnap.model.operation import Checkpoint, OperationRequest
 from ranksnap.model.placement import pair_nodes
 from ranksnap.model.triggers import Arrival, Choice, Gathered, Gathering
 from ranksnap.workflows import nested
-from ranksnap.workflows.calls import on_server
-from ranksnap.workflows.housekeeping import failure
+from ranksnap.workflows.calls import failure, on_server
 
 _MANIFEST_TRIES = 5
 _MOST_NAMED = 8

@@ -7,14 +7,14 @@ from contextlib import suppress
 
 from temporalio import workflow
 from temporalio.client import Client
-from temporalio.exceptions import ApplicationError, WorkflowAlreadyStartedError
+from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from ranksnap.activities.connection import SERVER_QUEUE
 from ranksnap.activities.retention import Retention
 from ranksnap.ledger import Ledger
 from ranksnap.model.errors import NotFound, RanksnapError, Refused
 from ranksnap.model.retention import Expiry, Retained, RetentionOrder
-from ranksnap.workflows.calls import on_server
+from ranksnap.workflows.calls import failure, on_server
 from ranksnap.workflows.client import answered
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class RetentionWorkflow:
             finally:
                 freed = await on_server(Retention.free_chunks, order.job) if self._removed else 0
         except RanksnapError as error:
-            raise ApplicationError(str(error), type=type(error).__name__, non_retryable=True) from None
+            raise failure(error) from None
         return Retained(
             job=order.job, removed=tuple(self._removed), freed_bytes=freed, warnings=tuple(self._warnings)
         )

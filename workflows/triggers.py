@@ -15,8 +15,8 @@ from ranksnap.model.job import Job, Member
 from ranksnap.model.operation import OperationRequest
 from ranksnap.model.triggers import Subject
 from ranksnap.workflows import nested
-from ranksnap.workflows.calls import on_server
-from ranksnap.workflows.housekeeping import RemoveWorkflow, failure
+from ranksnap.workflows.calls import failure, on_server
+from ranksnap.workflows.housekeeping import RemoveWorkflow
 
 _LEDGER_TRIES = 4
 _JOINING = timedelta(seconds=10)

@@ -98,7 +98,7 @@ class Timeline:
     def draw(self, columns: int, nodes: Sequence[str] = ()) -> Iterator[str]:
         """In ASCII, so that it survives any terminal, pager and ticket."""
         chosen = self.chosen(nodes)
-        indent = max(len(plain(bar.label)) for bar in self.bars) + 4
+        indent = max(10, *(len(plain(bar.label)) for bar in self.bars)) + 4
         width = min(max(columns - indent - 20, 20), 100)
 
         def row(label: str, spans: Sequence[tuple[float, float]], mark: str) -> str:
@@ -111,7 +111,7 @@ class Timeline:
 
         yield f"{'':{indent}}0 s{f'{self.seconds:.2f} s':>{width - 1}}"
         if self.pauses:
-            yield row("paused", self.pauses, "#")
+            yield row("pause window", self.pauses, "#")
         for lane, reason in chosen:
             yield plain(lane.node) + (f" ({reason})" if reason else "")
             repeats: dict[tuple[str, str], list[Bar]] = {}

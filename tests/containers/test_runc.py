@@ -10,8 +10,8 @@ import pytest
 from ranksnap.toolchain import apt
 from ranksnap.toolchain.commands import run
 from tests.cluster import wait_until
+from tests.debian import debian
 from tests.exchange import LabJob
-from tests.images import debian
 
 COUNTER = """
 echo start >> /work/starts; mkdir /scratch; echo kept > /scratch/note; echo shared > /dev/shm/note

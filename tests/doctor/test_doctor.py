@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests.images import debian
+from tests.debian import debian
 
 
 def findings(result):

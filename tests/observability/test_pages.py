@@ -33,7 +33,7 @@ def test_show_draws_each_node_and_criu_s_log_can_be_fetched(seen):
     drawn = seen.lab.ranksnap("show", seen.failed["id"]).stdout
     n1, n2 = drawn.split("\nn1\n")[1].split("\nn2\n")
     assert re.search(r"dump +\| *=+ *\|", n1) and re.search(r"dump +\| *X+ *\|.*FAILED", n2)
-    assert re.search(r"paused +\| *#+", drawn) and re.search(r"undo quiesce +\| *<+", n1)
+    assert re.search(r"pause window +\| *#+", drawn) and re.search(r"undo quiesce +\| *<+", n1)
     logs = seen.lab.ranksnap("logs", seen.failed["id"])
     assert logs.stderr == "==> n2 <==\n" and CAUSE in logs.stdout
 

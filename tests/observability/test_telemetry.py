@@ -7,8 +7,8 @@ import httpx
 import pytest
 import yaml
 
-from ranksnap.toolchain.programs import from_conda_forge
 from tests.cluster import wait_until
+from tests.debian import unpacked
 from tests.observability.conftest import CALLER_SPAN, CALLER_TRACE
 
 pytestmark = pytest.mark.root
@@ -18,7 +18,7 @@ ALERTS, DASHBOARD = ROOT / "infra/monitoring/alerts.yaml", ROOT / "infra/monitor
 
 
 def promtool(*arguments, stdin=None):
-    program = from_conda_forge("prometheus", ">=2.30", print) / "promtool"
+    program = unpacked("prometheus", "promtool") / "usr/bin/promtool"
     done = subprocess.run([program, *arguments], input=stdin, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 

@@ -13,10 +13,10 @@ import pytest
 from ranksnap.lab.agent import Agent
 from ranksnap.settings import KEYS
 from ranksnap.toolchain import apt
-from ranksnap.toolchain.cache import built
 from ranksnap.toolchain.commands import run
 from ranksnap.toolchain.programs import from_conda_forge
 from tests.cluster import Cluster
+from tests.debian import unpacked
 from tests.exchange import LabJob
 
 INFRA = Path(__file__).parents[2] / "infra"
@@ -58,18 +58,10 @@ def test_compose_accepts_its_file_which_publishes_on_loopback_and_names_real_set
     assert {name.lower().removeprefix("ranksnap_") for name in services["server"]["environment"]} <= set(KEYS)
 
 
-def _unpack_systemd(folder):
-    """Unpacked, since installing it would change how the machine boots."""
-    apt.install(["libseccomp2", "libkmod2", "libapparmor1", "libip4tc2"], print)
-    listed = run("apt-cache", "depends", "systemd").split()
-    run("apt-get", "download", "systemd", *{"libsystemd-shared"}.intersection(listed), cwd=folder)
-    for package in folder.glob("*.deb"):
-        run("dpkg-deb", "--extract", package, folder)
-
-
 @pytest.mark.root
 def test_systemd_accepts_the_units_and_ranksnap_their_settings(tmp_path):
-    systemd = built("test-systemd", _unpack_systemd)
+    apt.install(["libseccomp2", "libkmod2", "libapparmor1", "libip4tc2"], print)
+    systemd = unpacked("systemd", "libsystemd-shared")
     for unit in INFRA.glob("systemd/*.service"):
         (tmp_path / unit.name).write_text(unit.read_text().replace("/opt/ranksnap/bin/ranksnap", "/bin/true"))
     env = {

@@ -1,4 +1,4 @@
-"""Small Debian root file systems, as a workload's image would be unpacked."""
+"""Small Debian root file systems, as a workload's image would be unpacked, and single packages."""
 
 from functools import partial
 
@@ -20,3 +20,16 @@ def _unpack(suite, folder):
     for name in ("bin", "lib", "lib64"):
         if not (root / name).exists():
             (root / name).symlink_to(f"usr/{name}")
+
+
+def unpacked(*packages):
+    """Those of them that this release has. Installing them would start services, or change how it boots."""
+
+    def unpack(folder):
+        run("apt-get", "update", "--quiet")
+        known = [name for name in packages if name in run("apt-cache", "pkgnames", name).split()]
+        run("apt-get", "download", *known, cwd=folder)
+        for file in folder.glob("*.deb"):
+            run("dpkg-deb", "--extract", file, folder)
+
+    return built(f"test-{packages[0]}", unpack)
