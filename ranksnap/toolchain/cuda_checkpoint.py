@@ -37,7 +37,7 @@ def part(file: Path | None, sha256: str | None) -> Part:
         url = f"{_REPOSITORY}/{_COMMIT}/bin/{machine}_Linux/{_NAME}"
         target = out / FILE
         target.parent.mkdir(exist_ok=True)
-        target.write_bytes(given or _checked(_download(url), expected, url))
+        target.write_bytes(_checked(_download(url), expected, url) if given is None else given)
         target.chmod(0o755)
 
     return Part(_NAME, expected, build)

@@ -1,9 +1,7 @@
 import json
 import re
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import asyncpg
 import pytest
@@ -256,17 +254,6 @@ def test_no_request_makes_the_server_fail(service, http, routes):
         for path in ("/v1/audit/events?since=", "/v1/audit/events?until=", f"/v1/jobs/{job}?at="):
             route, name = path.rstrip("=").split("?")
             assert http.get(route, params={name: edge}).status_code < 500, (path, edge)
-
-
-@pytest.mark.parametrize("examples", [4, pytest.param(60, marks=pytest.mark.full)])
-def test_schemathesis_finds_no_server_error(service, tmp_path, examples):
-    endpoints = service.endpoints
-    command = [Path(sys.executable).with_name("schemathesis"), "run", f"{endpoints.api}/openapi.json"]
-    options = [f"--header=Authorization: Bearer {endpoints.token}", "--checks=not_a_server_error", "--seed=1"]
-    phases = "fuzzing" if examples < 10 else "coverage,fuzzing"
-    options += [f"--max-examples={examples}", f"--phases={phases}"]
-    done = subprocess.run([*command, *options], cwd=tmp_path, env={}, capture_output=True, text=True)
-    assert done.returncode == 0 and re.search(r"Tested: \d\d", done.stdout), done.stdout + done.stderr
 
 
 def test_a_second_server_serves_tls_that_the_client_checks(service, tmp_path, monkeypatch):

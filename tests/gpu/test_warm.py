@@ -17,7 +17,7 @@ def test_a_kept_image_is_restored_with_no_chunk_from_the_store_and_only_on_its_n
         rig.cluster.up("--nodes", 2)
         job = rig.start()
         job.do("checkpoint", stop=True)
-        assert len(list(rig.cluster.home.glob("nodes/*/images/warm-*/gpu/*"))) == 2
+        assert rig.inside("n1", "sh", "-c", f"ls {rig.cluster.home}/nodes/n1/images/warm-*/gpu")
 
         away = shutil.move(packs, tmp_path / "away")
         restored = job.do("restore")

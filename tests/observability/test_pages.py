@@ -20,7 +20,7 @@ def picture(page, name):
 def test_a_failed_checkpoint_is_found_in_temporals_ui_by_job_with_its_node_and_cause(seen, page):
     query = quote('RanksnapJob="nightly" AND RanksnapOutcome="rolled_back" AND RanksnapStep="dump"')
     page.goto(f"{seen.lab.state['temporal_ui']}/namespaces/default/workflows?query={query}")
-    found = page.get_by_role("link", name=re.compile(r"/op-"))
+    found = page.get_by_role("link", name=re.compile(r"op-\w{16}"))
     found.first.wait_for()
     assert [name.strip() for name in found.all_inner_texts()] == [f"nightly/{seen.failed['id']}"]
     found.first.click()

@@ -21,7 +21,9 @@ async def test_activities_have_summaries_payloads_are_json_with_no_secret_and_de
                 json.loads(p.data) for p in event.activity_task_scheduled_event_attributes.input.payloads
             ]
     assert {"dump on n1", "upload on n2"} <= summaries
-    assert not any(secret in json.dumps(inputs) for secret in (seen.lab.state["token"], "OTEL_", "sleep"))
+    assert not any(
+        secret in json.dumps(inputs) for secret in (seen.lab.state["token"], "OTEL_", "sleep 1000", "argv")
+    )
     found = (await handle.describe()).search_attributes
     assert (found["RanksnapCheckpoint"], sorted(found["RanksnapNode"])) == ([seen.saved["id"]], ["n1", "n2"])
     details = await handle.query("__temporal_workflow_metadata", result_type=WorkflowMetadata)
