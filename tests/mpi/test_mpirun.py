@@ -11,14 +11,19 @@ from tests.exchange import JOBS, LabJob
 from tests.rdma.jobs import SMALL_UCX_POOLS
 
 OVER_UCX = "--mca pml ucx --mca osc ucx --mca pml_ucx_tls any --mca pml_ucx_devices any"
+SMALLER_STILL = (
+    "UCX_ALLOC_PRIO=md:sysv,md:posix,mmap,heap",
+    "UCX_IB_RX_BUFS_GROW=64",
+    "UCX_RC_VERBS_SEG_SIZE=2k",
+)
 PACKETS = "/sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_pkts"
 
 
 class Mpi(LabJob):
-    def start(self):
+    def start(self, *before):
         options = f"--allow-run-as-root --host n1:2,n2:2 -np 4 --bind-to none {OVER_UCX}".split()
-        options += [word for setting in SMALL_UCX_POOLS for word in ("-x", setting)]
-        program = ["python3", self.cluster.put(JOBS / "mpi_mix.py"), self.folder]
+        options += [word for setting in (*SMALL_UCX_POOLS, *SMALLER_STILL) for word in ("-x", setting)]
+        program = [*before, "python3", self.cluster.put(JOBS / "mpi_mix.py"), self.folder]
         self.cluster.exec(
             "n1", "ranksnap", "mpirun", "--job", self.name, "--detach", "--", *options, *program
         )
@@ -43,7 +48,7 @@ class Mpi(LabJob):
 @pytest.fixture
 def new_mpi(rdma_lab):
     made = []
-    yield lambda: made.append(Mpi(rdma_lab)) or made[-1].start()
+    yield lambda *before: made.append(Mpi(rdma_lab)) or made[-1].start(*before)
     for job in made:
         job.clean_up()
 
@@ -63,20 +68,36 @@ def test_every_result_is_right_through_stops_and_restores(rdma_lab, new_mpi, res
     job.finish()
 
 
+@pytest.fixture
+def _guests_heed_nice(rdma_lab):
+    """Or the ranks, which spin, would take most of the one processor from each upload."""
+
+    def group_by_session(on):
+        for node in rdma_lab.nodes:
+            rdma_lab.exec(node, "sysctl", f"kernel.sched_autogroup_enabled={on}")
+
+    group_by_session(0)
+    yield
+    group_by_session(1)
+
+
 @pytest.mark.full
 @pytest.mark.timeout(7200)
+@pytest.mark.usefixtures("_guests_heed_nice")
 def test_a_hundred_checkpoints_at_random_moments_start_up_included(new_mpi):
     """Five jobs take twenty each. The first comes at a random moment once the daemons have joined."""
     chance, outcomes = random.Random(3), Counter()
     for _ in range(5):
-        job = new_mpi()
+        job = new_mpi("nice", "-n10")
         wait_until(lambda job=job: job.api.job(job.name).state == "running", "the daemons", timeout=300)
         for turn in range(20):
             time.sleep(chance.uniform(0, 1 if turn else 8))
             result = job.attempt("checkpoint")
             assert result.state in ("succeeded", "refused", "rolled_back"), result.error
             outcomes[result.state, "running" if job.steps() else "starting", result.error] += 1
+            for old in list(job.api.checkpoints(job.name))[1:]:
+                job.api.remove_checkpoint(old.id)
         job.advance()
         job.finish()
-        print(outcomes)
+        print(outcomes, flush=True)
     assert sum(count for (state, *_), count in outcomes.items() if state == "succeeded") >= 95, outcomes
