@@ -11,10 +11,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from temporalio.api.common.v1 import Payload
+from temporalio.api.failure.v1 import Failure
 from temporalio.client import Client, TLSConfig
 from temporalio.contrib.opentelemetry import TracingInterceptor
 from temporalio.contrib.pydantic import pydantic_data_converter
-from temporalio.converter import PayloadCodec
+from temporalio.converter import DefaultFailureConverter, PayloadCodec, PayloadConverter
+from temporalio.exceptions import ApplicationError
 from temporalio.worker import Worker
 
 from ranksnap.model.errors import BadUsage, StepError, Unavailable
@@ -72,6 +74,17 @@ class ByReference(PayloadCodec):
             await self._store.delete_blobs(_shelf(_this_month() - age))
 
 
+class _PlainFailures(DefaultFailureConverter):
+    """Our own errors say all in their message. In Temporal's UI a traceback would only bury it."""
+
+    def to_failure(
+        self, exception: BaseException, payload_converter: PayloadConverter, failure: Failure
+    ) -> None:
+        super().to_failure(exception, payload_converter, failure)
+        if isinstance(exception, ApplicationError):
+            failure.ClearField("stack_trace")
+
+
 def _this_month() -> int:
     now = datetime.now(UTC)
     return now.year * 12 + now.month - 1
@@ -121,7 +134,11 @@ async def connect(settings: Settings, store: Store, *, lazy: bool = True) -> Cli
         return await Client.connect(
             settings.temporal,
             namespace=settings.temporal_namespace,
-            data_converter=dataclasses.replace(pydantic_data_converter, payload_codec=ByReference(store)),
+            data_converter=dataclasses.replace(
+                pydantic_data_converter,
+                payload_codec=ByReference(store),
+                failure_converter_class=_PlainFailures,
+            ),
             interceptors=[TracingInterceptor()],
             tls=_tls(settings),
             api_key=settings.temporal_api_key,

@@ -135,7 +135,7 @@ class Criu:
 
     def _cause(self) -> str:
         errors = _ERROR.findall(self._log.read_text(errors="replace"))
-        return "; ".join([error for error in errors if not error.startswith(_HARMLESS)][:3])
+        return "; ".join([error for error in errors if not any(words in error for words in _HARMLESS)][:3])
 
 
 def _may_read_limits() -> bool:

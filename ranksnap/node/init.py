@@ -35,6 +35,8 @@ def main() -> None:
 class Init:
     def __init__(self, keeper: socket.socket) -> None:
         self._keeper = keeper
+        self._restoring = False
+        """If PID 2 ends meanwhile, CRIU has given up, and has the better explanation."""
         self._never_followed: list[str] | None = None
         first = wire.receive(keeper, with_fds=True)
         assert first
@@ -89,6 +91,7 @@ class Init:
             case "run":
                 return os.waitstatus_to_exitcode(os.waitpid(_fork(order, fds), 0)[1])
             case "before restore":
+                self._restoring = True
                 self._number_from(_widest_gap(order["pids"]))
                 self._guards.take_off()
             case "forbid links":
@@ -98,6 +101,7 @@ class Init:
                 syscalls.follow_links("/", False)
                 syscalls.follow_links("/proc", True)
             case "after restore":
+                self._restoring = False
                 if self._never_followed is not None:
                     syscalls.follow_links("/", True)
                     for point in self._never_followed:
@@ -111,7 +115,7 @@ class Init:
     def _reap(self) -> None:
         with suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] == LEADER:
+                if ended[0] == LEADER and not self._restoring:
                     code = os.waitstatus_to_exitcode(ended[1])
                     wire.send_json(self._keeper, {"exit": code if code >= 0 else 128 - code})
 
