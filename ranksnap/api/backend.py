@@ -18,6 +18,7 @@ from ranksnap.api.metrics import Metrics
 from ranksnap.api.schemas import LinkedOperation
 from ranksnap.ledger import Ledger
 from ranksnap.model.errors import BadUsage, NotFound, Refused, Unavailable
+from ranksnap.model.events import CancellationRequested, NewEvent
 from ranksnap.model.ids import new_operation_id
 from ranksnap.model.operation import Kind, Operation, OperationRequest
 from ranksnap.settings import Settings
@@ -77,10 +78,20 @@ class Backend:
                 return operation
         return Operation(**request.model_dump(), state="running", requested=datetime.now(UTC))
 
-    async def cancel(self, id: str) -> Operation:
+    async def cancel(self, id: str, actor: str) -> Operation:
         operation = await self.ledger.operation(id)
         if operation.state != "running":
             raise Refused(f"{operation.kind} {id} cannot be cancelled: it has ended as {operation.state}.")
+        event = NewEvent(
+            key=f"{id}/cancelled by {actor}",
+            job=operation.job,
+            operation=id,
+            time=datetime.now(UTC),
+            actor=actor,
+            trace_id=telemetry.trace_id(),
+            body=CancellationRequested(),
+        )
+        await self.ledger.append([event])
         await self.operations.cancel(operation.job, id)
         return operation
 

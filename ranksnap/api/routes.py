@@ -190,8 +190,8 @@ async def get_criu_logs(_: Operator, backend: Served, id: OperationId) -> list[N
 
 
 @router.post("/operations/{id}/cancellation", status_code=202)
-async def cancel_operation(_: Operator, backend: Served, id: OperationId) -> LinkedOperation:
-    return backend.linked(await backend.cancel(id))
+async def cancel_operation(actor: Operator, backend: Served, id: OperationId) -> LinkedOperation:
+    return backend.linked(await backend.cancel(id, actor))
 
 
 @router.get("/checkpoints")

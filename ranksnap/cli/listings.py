@@ -110,6 +110,8 @@ def _summary(body: ev.EventBody) -> str:
                 exclude_defaults=True, exclude={"id", "kind", "job", "actor", "trace_id"}
             )
             return " ".join([body.request.kind, *(f"{name}={json.dumps(v)}" for name, v in asked.items())])
+        case ev.CancellationRequested():
+            return ""
         case ev.StepEnded():
             note = f": {body.note}" if body.note else ""
             return f"{body.step} on {body.node or 'server'}, {body.seconds:.2f} s{note}"

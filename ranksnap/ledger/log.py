@@ -20,7 +20,9 @@ SCHEMA_VERSION = 2
 """The newest that this release reads. A defaulted field can be added without raising it."""
 
 # An event has the oldest version that can hold it, so that older servers read all that they can.
-_VERSIONS = {"checkpoint_pinned": 2, "checkpoint_unpinned": 2, "retention_set": 2}
+_VERSIONS = dict.fromkeys(
+    ("checkpoint_pinned", "checkpoint_unpinned", "retention_set", "cancellation_requested"), 2
+)
 
 _STREAM_LOCKS, _END_LOCK = 1, 2
 # Stored digests depend on this list and its order.

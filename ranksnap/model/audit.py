@@ -20,6 +20,7 @@ EventType = Literal[
     "node_joined",
     "node_left",
     "operation_requested",
+    "cancellation_requested",
     "step_completed",
     "step_skipped",
     "step_failed",

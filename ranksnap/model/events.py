@@ -41,6 +41,12 @@ class OperationRequested(Record):
     request: OperationRequest
 
 
+class CancellationRequested(Record):
+    """Through the API. The operation's last event says whether it came in time."""
+
+    type: Literal["cancellation_requested"] = "cancellation_requested"
+
+
 class StepEnded(Record):
     """A step, or its undo, ended on one node."""
 
@@ -136,6 +142,7 @@ EventBody = Annotated[
     NodeJoined
     | NodeLeft
     | OperationRequested
+    | CancellationRequested
     | StepEnded
     | CheckpointCommitted
     | CheckpointRemoved

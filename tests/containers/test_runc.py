@@ -14,13 +14,13 @@ from tests.debian import debian
 from tests.exchange import LabJob
 
 COUNTER = """
-echo start >> /work/starts; mkdir /scratch; echo kept > /scratch/note; echo shared > /dev/shm/note
+echo start >> /data/starts; mkdir /scratch; echo kept > /scratch/note; echo shared > /dev/shm/note
 n=0
-until [ -e /work/end ]; do n=$((n + 1)); echo $n >> /work/steps; sleep 0.1; done
+until [ -e /data/end ]; do n=$((n + 1)); echo $n >> /data/steps; sleep 0.1; done
 echo $n $(cat /scratch/note /dev/shm/note)
 while read -r name value; do [ $name != CapBnd: ] || echo $value; done < /proc/self/status
 (echo 1 > /proc/sys/kernel/domainname) 2>/dev/null || echo guarded
-sync 2>/dev/null /work || echo filtered
+sync 2>/dev/null /data || echo filtered
 exit 7
 """
 RUN = ("--restore", "--checkpoint-on", "TERM", "--include", "/scratch")
@@ -52,7 +52,7 @@ class Contained(LabJob):
         places = {
             "/ranksnap": (self._portable, "ro"),
             "/run/ranksnap": (self.cluster.home / "nodes" / node / "socket", "ro"),
-            "/work": (self.folder, "rw"),
+            "/data": (self.folder, "rw"),
         }
         for inside, (source, mode) in places.items():
             spec["mounts"].append({"destination": inside, "source": str(source), "options": ["rbind", mode]})

@@ -49,6 +49,7 @@ def test_a_schedule_skips_a_turn_while_an_operation_runs_keeps_few_and_ends_with
         (turn, *_) = wait_until(lambda: skipped_turns(lab, job), "a turn to be skipped")
         job.api.cancel(busy := turn.split()[-1])
     assert job.outcome(busy).kind == "migrate"
+    assert [e.actor for e in job.events(busy) if e.type == "cancellation_requested"] == ["admin"]
 
     job.end(0)
     assert ending(run)[:2] == (0, job.result("a"))
