@@ -1,7 +1,8 @@
-"""`run --checkpoint-on` when it cannot save, and `run --every`."""
+"""Checkpoints that a timer, a signal or a scheduler's repeated request sets off."""
 
 import asyncio
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 from temporalio.client import Client
 
@@ -65,3 +66,12 @@ def test_a_job_that_cannot_be_saved_gets_the_signal_itself(new_job):
         run.send_signal(signal.SIGTERM)
         code, _, errors = ending(run)
     assert code == 9 and "was not saved" in errors and "/dev/kmsg" in errors
+
+
+def test_twenty_triggers_with_one_key_make_one_checkpoint(lab, new_job):
+    job = new_job()
+    lab.start(job.name, {"n1": ["sleep", "600"]})
+    with ThreadPoolExecutor(20) as pool:
+        (id,) = set(pool.map(lambda _: job.api.checkpoint(job.name, key="preempt").id, range(20)))
+    assert job.outcome(id).state == "succeeded"
+    assert [checkpoint.id for checkpoint in job.api.checkpoints(job.name)] == [id]
