@@ -160,6 +160,8 @@ class Keeper:
                 ranks = job.processes()
                 return Census(processes=tuple(ranks), devices=job.verbs.survey(ranks).devices)
             case "renew" if attempt:
+                if job.ended.is_set():  # a keeper lingers after its job, and must not pass for it
+                    raise StepError("the job has ended")
                 return LeaseState(held=self._lease.renew(attempt))
             case "confirm" if attempt:
                 self._lease.demand(attempt)

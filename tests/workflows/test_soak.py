@@ -15,7 +15,8 @@ WARM_UP, CHECKPOINTS = 40, 200
 
 def use(rig, job):
     """Descriptors and memory of each process, and the disk that the nodes and the store take."""
-    rig.assert_tidy(job)
+    assert rig.holds_nothing()
+    wait_until(lambda: not list(rig.cluster.home.glob("nodes/*/images/*")), "the images to go")
     ranks = [psutil.Process(context.pid) for context in rig.gpu.contexts()]
     watched = {name: psutil.Process(Daemon(rig.cluster.home, name).pid) for name in ("server", "n1-agent")}
     watched |= {
