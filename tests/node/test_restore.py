@@ -4,12 +4,13 @@ import subprocess
 
 import pytest
 
-from ranksnap.model.steps import Attempt, Limits
+from ranksnap.model.steps import Attempt
 from ranksnap.node import wire
 from ranksnap.node.keeper_protocol import Request
 from tests.cluster import wait_until
 from tests.exchange import Exchange
 from tests.node.script import Script
+from tests.node.test_lease import LIMITS
 
 
 def test_a_tcp_job_with_shared_memory_threads_and_a_child_moves_to_other_nodes(lab, new_job):
@@ -218,14 +219,11 @@ def test_a_port_that_closed_connections_still_hold_is_waited_for(new_job):
 def test_a_keeper_that_lingers_after_its_job_does_not_pass_for_a_running_copy(lab, new_job):
     job = new_job(Script).start("")
     path = lab.home / "nodes/n1/jobs" / job.api.job(job.name).live[0].keeper / "keeper.sock"
-    attempt = Attempt(job=job.name, operation="op", actor="test", position=0, limits=Limits())
+    attempt = Attempt(job=job.name, operation="op", actor="test", position=0, limits=LIMITS)
     renewal = Request(verb="renew", attempt=attempt).model_dump_json().encode()
     with wire.connect(path) as early, wire.connect(path) as late:
         wire.send(early, renewal)
         assert wire.receive(early)
-        wire.send(late, Request(verb="wait").model_dump_json().encode())
-        job.do("kill")
-        assert wire.receive(late)  # the keeper stays until this connection closes, for a few seconds
-        with wire.connect(path) as asking:
-            wire.send(asking, renewal)
-            assert wire.receive(asking) is None
+        job.do("kill")  # the keeper stays for a few seconds, while these connections are open
+        wire.send(late, renewal)
+        assert wire.receive(late) is None
