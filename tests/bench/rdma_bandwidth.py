@@ -7,17 +7,37 @@ from tests.cluster import Cluster
 from tests.rdma.jobs import SMALL_UCX_POOLS, SWAPPED, Job, build_programs, ucx_perftest
 
 RESTORES = 5
+WINDOW_SECONDS = 10
+"""ranksnap's own reading is 0.6 s, taken as the job starts up again. It is reported too."""
+_COUNTER = "cat /proc/uptime /sys/class/net/eth0/statistics/tx_bytes"
+
+
+def _sent_per_second(job):
+    """By both guests, on their own clocks."""
+    outputs = job.on_both(f"{_COUNTER}; sleep {WINDOW_SECONDS}; {_COUNTER}")
+    readings = [map(float, output.split()) for output in outputs]
+    return round(sum((last - first) / (end - start) for start, _, first, end, _, last in readings))
 
 
 def _restores(lab):
     commands = {"tag_bw": ucx_perftest(7400, "tag_bw", 65536)}
     job = Job(lab, build_programs(lab.share / "programs"), commands, " ".join(SMALL_UCX_POOLS))
     job.start()
+    job.wait_for_progress(1)
+    before = _sent_per_second(job)
     for _ in range(RESTORES):
-        job.wait_for_progress(1)
         job.stop()
-        bandwidth = job.restore(*SWAPPED)["bandwidth"]
-        yield {name: bandwidth[name] for name in ("before", "after", "ratio", "verdict", "basis")}
+        own = job.restore(*SWAPPED)["bandwidth"]
+        after = _sent_per_second(job)
+        job.wait_for_progress(1)
+        yield {
+            "before": before,
+            "after": after,
+            "ratio": round(after / before, 2),
+            "own ratio": round(own["ratio"], 2),
+            "verdict": own["verdict"],
+        }
+        before = after
 
 
 def measure(_repeats):
@@ -27,4 +47,7 @@ def measure(_repeats):
             figures = list(_restores(lab.up("--rdma")))
         finally:
             lab.down()
-    return {"restores": figures, "median ratio": statistics.median(figure["ratio"] for figure in figures)}
+    return {"restores": figures} | {
+        f"median {name}": statistics.median(figure[name] for figure in figures)
+        for name in ("ratio", "own ratio")
+    }
