@@ -9,7 +9,7 @@ from tests.ledger import facts as f
 
 # A job's logs take 15 s to fail, since its node never answers.
 SHORT = ("--max-examples=5", "--phases=fuzzing", "--exclude-path=/v1/jobs/{job}/logs")
-LONG = ("--max-examples=25", "--phases=coverage,fuzzing")
+LONG = ("--max-examples=25", "--phases=coverage,fuzzing", "--request-timeout=60")
 
 
 @pytest.mark.parametrize("effort", [SHORT, pytest.param(LONG, marks=pytest.mark.full)], ids=["short", "long"])
