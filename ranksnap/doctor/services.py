@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import ssl
 from collections.abc import Awaitable
 from typing import TypeVar
 
@@ -26,8 +27,10 @@ def _in_time(work: Awaitable[_T]) -> _T:
 
 
 def server(settings: Settings) -> str:
+    url = f"{settings.api.rstrip('/')}/v1/health"
     try:
-        answer = httpx.get(f"{settings.api.rstrip('/')}/v1/health", timeout=_SECONDS, trust_env=False)
+        # The system's authorities, as for every other command, and not those that httpx brings.
+        answer = httpx.get(url, timeout=_SECONDS, verify=ssl.create_default_context(), trust_env=False)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise Unavailable(f"{settings.api}: {error}. Run `ranksnap up`, or set RANKSNAP_API.") from None
     if not answer.is_success:

@@ -1,7 +1,16 @@
+"""`doctor` on one node, and in an image."""
+
 import shutil
+import ssl
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from ranksnap.doctor import services
+from ranksnap.model.errors import Unavailable
+from ranksnap.settings import Settings
 from tests.debian import debian
 
 
@@ -45,6 +54,30 @@ def test_each_broken_part_is_named_with_its_remedy(new_cluster, tools, tmp_path)
     assert "damaged.so" in found["checkpoint"][1]
     assert "ranksnap up" in found["server"][1]
     assert found["environment"][0] == "ok"
+
+
+class Healthy(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+
+
+def test_the_server_is_checked_against_the_authorities_that_other_commands_trust(tmp_path, monkeypatch):
+    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
+    make = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*make.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
+    with HTTPServer(("127.0.0.1", 0), Healthy) as server:
+        server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            settings = Settings(api=f"https://127.0.0.1:{server.server_port}")
+            with pytest.raises(Unavailable, match="certificate verify failed"):
+                services.server(settings)
+            monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+            assert services.server(settings).endswith("is ready")
+        finally:
+            server.shutdown()
 
 
 def examine_image(new_cluster, root):
