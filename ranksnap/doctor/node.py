@@ -15,8 +15,8 @@ from ranksnap.model.errors import RanksnapError, Refused
 from ranksnap.model.host import Endpoint, TcpSocket
 from ranksnap.node.gpu import local_gpus
 from ranksnap.node.network_lock import NetworkLock
-from ranksnap.node.preflight import ucx_allows_rdma
 from ranksnap.node.rdma import local_devices
+from ranksnap.node.rdma_switches import turned_off_by
 from ranksnap.settings import KEYS, nearest_key
 from ranksnap.toolchain import criu, cuda_checkpoint, native
 from ranksnap.toolchain.commands import require_root, run
@@ -123,11 +123,7 @@ def gpu(folder: Path) -> str:
 
 
 def environment() -> str:
-    switches = {
-        "UCX_TLS": not ucx_allows_rdma(os.environ.get("UCX_TLS") or "all"),
-        "NCCL_IB_DISABLE": (os.environ.get("NCCL_IB_DISABLE") or "0") != "0",
-    }
-    if off := [f"{name}={os.environ[name]}" for name, is_off in switches.items() if is_off]:
+    if off := [f"{name}={os.environ[name]}" for name in turned_off_by(os.environ)]:
         raise Caution(
             f"RDMA is turned off by {' and '.join(off)}, so jobs started from here talk between nodes "
             "over TCP. ranksnap does not need that: see docs/compatibility.md."

@@ -20,7 +20,7 @@ from ranksnap.model.steps import (
     Revived,
     Surveyed,
 )
-from ranksnap.node import files, included, preflight, processes, shm, tcp
+from ranksnap.node import files, included, preflight, processes, rdma_switches, shm, tcp
 from ranksnap.node.gpu import Staging
 from ranksnap.node.image import Image, SavedJob
 from ranksnap.node.init import LEADER
@@ -68,7 +68,7 @@ class CheckpointSteps:
             files=files.without(found.files, job.launch.includes),
             container=job.caller.container,
         )
-        warnings = (*rdma.warnings, *(preflight.rdma_warnings(ranks) if self._size > 1 else ()))
+        warnings = (*rdma.warnings, *(rdma_switches.warnings(ranks) if self._size > 1 else ()))
         note = f"{found.memory_bytes + gpu.bytes >> 20:,} MiB of memory"
         return Surveyed(footprint=self._footprint, warnings=warnings, note=note)
 

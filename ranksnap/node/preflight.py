@@ -109,30 +109,6 @@ class Inspection:
         return None
 
 
-def rdma_warnings(ranks: Sequence[Process]) -> Iterator[str]:
-    """For a job on several nodes: settings of its own that keep its traffic off RDMA."""
-    for rank in ranks:
-        variables = processes.environment(rank.pid)
-        if variables.get("NCCL_IB_DISABLE", "0") != "0":
-            setting = "NCCL_IB_DISABLE"
-        elif not ucx_allows_rdma(variables.get("UCX_TLS", "all")):
-            setting = "UCX_TLS"
-        else:
-            continue
-        yield f"{setting} turns RDMA off in this job. ranksnap does not need that: see docs/compatibility.md."
-        return
-
-
-def ucx_allows_rdma(transports: str) -> bool:
-    names = {
-        name.strip().lower().lstrip("\\").partition(":")[0] for name in transports.lstrip("^").split(",")
-    }
-    families = {name.partition("_")[0] for name in names}
-    if transports.startswith("^"):
-        return "ib" not in names and not {"rc", "ud"} <= names
-    return bool(families & {"all", "ib", "rc", "ud", "dc"})
-
-
 def _fdinfo(rank: Process, fd: int) -> dict[str, str]:
     return processes.read_fields(rank.pid, f"fdinfo/{fd}")
 

@@ -2,11 +2,12 @@
 
 import os
 import socket
+import subprocess
 
 import pytest
 
 from ranksnap.model.gpu import GpuUse
-from ranksnap.node import cgroups, preflight, processes
+from ranksnap.node import cgroups, preflight, processes, rdma_switches
 from tests.exchange import Exchange
 from tests.node.script import Script
 
@@ -107,7 +108,17 @@ def test_gpu_memory_that_would_not_fit_under_a_cgroup_limit_is_refused(tmp_path,
     ],
 )
 def test_ucx_transport_lists_are_read_as_ucx_does(transports, allowed):
-    assert preflight.ucx_allows_rdma(transports) == allowed
+    assert rdma_switches.turned_off_by({"UCX_TLS": transports}) == ([] if allowed else ["UCX_TLS"])
+
+
+@pytest.mark.parametrize(("value", "named"), [("", []), ("1", ["UCX_TLS", "NCCL_IB_DISABLE"])])
+def test_each_variable_that_turns_rdma_off_is_named_once_and_an_empty_one_is_not(value, named):
+    env = {"UCX_TLS": value, "NCCL_IB_DISABLE": value}
+    with subprocess.Popen(["/bin/cat"], env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
+        os.write(job.stdin.fileno(), b"running\n")
+        job.stdout.readline()
+        warnings = list(rdma_switches.warnings([processes.describe(job.pid, "n1")] * 2))
+    assert [warning.split()[0] for warning in warnings] == named
 
 
 def test_data_that_a_closed_connection_has_yet_to_deliver_is_never_lost(new_job):
