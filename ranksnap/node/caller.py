@@ -1,5 +1,6 @@
 """Who called `ranksnap run`. It is read from the kernel, so a caller can claim nothing."""
 
+import errno
 import fcntl
 import os
 import pwd
@@ -71,13 +72,12 @@ def identify(connection: socket.socket) -> Caller:
         _demand_no_profile(pid)
     if not _shares(pid, "ns/net"):
         raise Refused("the caller is in another network namespace than the agent. Run both in the node's.")
-    groups = connection.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 4 * _MOST_GROUPS)
     ours = cgroups.folders(os.getpid())
     return Caller(
         pid=pid,
         uid=uid,
         gid=gid,
-        groups=tuple(array("I", groups)),
+        groups=_groups(connection),
         cgroups=tuple(str(folder) for folder in cgroups.folders(pid) if folder not in ours),
         limits=_limits(pid),
         cpus=tuple(os.sched_getaffinity(pid)),
@@ -118,6 +118,15 @@ def opened_mounts(caller: Caller | None) -> Iterator[list[int]]:
             raise Refused("the caller has changed its root folder since it called.")
         # Entering the namespace that the keeper is in already would only undo its own chroot.
         yield [] if is_ours(mounts, "ns/mnt") else [mounts, root]
+
+
+def _groups(connection: socket.socket) -> tuple[int, ...]:
+    try:
+        return tuple(array("I", connection.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 4 * _MOST_GROUPS)))
+    except OSError as error:
+        if error.errno != errno.ERANGE:
+            raise
+        raise Refused(f"the caller is in more than {_MOST_GROUPS} groups. Start the job in fewer.") from None
 
 
 def _shares(pid: int, part: str) -> bool:

@@ -186,12 +186,24 @@ def test_a_user_who_holds_many_connections_to_the_agent_is_refused_more(lab):
 
 
 @pytest.mark.root
+def test_a_caller_in_too_many_groups_is_told_so():
+    usual = os.getgroups()
+    os.setgroups(range(1000, 1257))
+    try:
+        ours, theirs = socket.socketpair()
+    finally:
+        os.setgroups(usual)
+    with ours, theirs, pytest.raises(Refused, match="more than 256 groups"):
+        identify(ours)
+
+
+@pytest.mark.root
 def test_mounts_that_a_caller_made_for_itself_after_it_called_are_not_entered():
     ours, theirs = socket.socketpair()
     with ours, theirs:
         caller = identify(ours)
-    with opened_mounts(caller) as theirs:
-        assert theirs == []
+    with opened_mounts(caller) as mounts:
+        assert mounts == []
     command = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", "echo; read line"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as moved:
         moved.stdout.readline()
