@@ -1,4 +1,7 @@
-"""The keeper: one process for each job on each node. It owns the job, and outlives the agent."""
+"""The keeper: one process for each job on each node. It owns the job, and outlives the agent.
+
+Run as a module, this is the fork server, and `main` goes on only in the keepers that it forks.
+"""
 
 import json
 import logging

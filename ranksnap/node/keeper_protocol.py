@@ -51,7 +51,7 @@ class RemoteLaunch(Record):
 
 
 class Orders(Record):
-    """What a keeper reads on its standard input: a command to start, or a restore to wait for.
+    """What a keeper is started with: a command to start, or a restore to wait for.
 
     With both, the restored job takes the place of the command.
     """

@@ -82,13 +82,12 @@ class Workload:
             lambda: self.cut.release(ranks),
         )
 
-    def end(self, reason: Departure, exit_code: int | None = None) -> bool:
+    def end(self, reason: Departure, exit_code: int | None = None) -> None:
         """Asks the keeper to wind up. Only the first reason counts."""
         with self._ending:
-            if first := not self.ended.is_set():
+            if not self.ended.is_set():
                 self.departure = reason, exit_code
                 self.ended.set()
-            return first
 
     def flush(self, timeout: float | None) -> None:
         if hasattr(self, "streams"):

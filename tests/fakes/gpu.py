@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple
 from ranksnap import paths
 
 Action = Literal["lock", "checkpoint", "restore", "unlock"]
-Fault = Literal["fail", "hang", "hang-after", "timeout", "kill", "break"]
+Fault = Literal["fail", "hang", "timeout", "kill", "break"]
 
 GPUS = tuple(f"GPU-{digit * 8}-0123-4567-89ab-cdef01234567" for digit in "1234")
 

@@ -2,7 +2,7 @@
 
 Each rank also keeps one count in four places, which must always agree: its own memory, a child's, a SysV
 segment and a POSIX one; and in GPU memory too, where GPU=1. It logs its steps to FOLDER/steps.RANK, and
-prints `done` and exits with 0 once FOLDER/stop exists. The longest gap between steps is in FOLDER/gap.RANK.
+prints `done` and exits with 0 once FOLDER/stop exists.
 """
 
 import ctypes
@@ -80,7 +80,7 @@ if os.environ.get("GPU"):
 listener, peer = link()
 sender = threading.Thread(target=send, args=(peer,), daemon=True)
 sender.start()
-step, gap, last = 0, 0.0, time.time()
+step = 0
 with open(folder / f"steps.{rank}", "w", buffering=1) as log, peer.makefile("rb") as incoming:
     while (received := incoming.read(SIZE)) != message(END):
         assert received == message(step), f"expected message {step}, got {received[:8].hex()}"
@@ -92,9 +92,5 @@ with open(folder / f"steps.{rank}", "w", buffering=1) as log, peer.makefile("rb"
         counts = (*struct.unpack("Q", child.recv(8)), sysv.value, posix.value)
         assert counts == (step,) * 3, f"at step {step}, the counts are {counts}"
         print(step, file=log)
-        waited, last = time.time() - last, time.time()
-        if waited > gap:
-            gap = waited
-            (folder / f"gap.{rank}").write_text(str(gap))
 sender.join()
 print(f"rank {rank} done after {step} steps", flush=True)

@@ -76,10 +76,7 @@ static int call(int pid, struct request request)
 	}
 	if (fault_is("break", action, box.rank))
 		request.action = BREAK;
-	int result = send_request(pid, request);
-	while (fault_is("hang-after", action, box.rank))
-		usleep(10000);
-	return result;
+	return send_request(pid, request);
 }
 
 int cuCheckpointProcessGetState(int pid, int *state)
