@@ -9,16 +9,19 @@ def _from_env(name: str) -> Path | None:
     return Path(value).expanduser().absolute() if value else None
 
 
+def _ours(variable: str, default: str) -> Path:
+    """Asked only where no setting names the folder, since a container's user may have no home."""
+    return (_from_env(variable) or Path.home() / default) / "ranksnap"
+
+
 def home() -> Path:
     """The state of one installation. Two homes do not disturb each other."""
-    state = _from_env("XDG_STATE_HOME") or Path.home() / ".local/state"
-    return _from_env("RANKSNAP_HOME") or state / "ranksnap"
+    return _from_env("RANKSNAP_HOME") or _ours("XDG_STATE_HOME", ".local/state")
 
 
 def cache() -> Path:
     """Built tools and the guest image, shared by all of a user's homes."""
-    caches = _from_env("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return _from_env("RANKSNAP_CACHE") or caches / "ranksnap"
+    return _from_env("RANKSNAP_CACHE") or _ours("XDG_CACHE_HOME", ".cache")
 
 
 def tools() -> Path:

@@ -123,6 +123,13 @@ def test_a_named_file_stands_alone(system, shown):
     assert shown()["store"]["from"] == "default"
 
 
+def test_a_user_with_no_home_folder_can_name_the_folders(shown, monkeypatch, tmp_path):
+    del os.environ["HOME"]
+    monkeypatch.setattr("pwd.getpwuid", mock.Mock(side_effect=KeyError))
+    os.environ |= {"RANKSNAP_HOME": str(tmp_path), "RANKSNAP_CACHE": str(tmp_path)}
+    assert shown()["store"]["value"] == str(tmp_path / "store")
+
+
 def variables():
     return set(os.environ) - {"HOME", "PYTEST_CURRENT_TEST"}
 
