@@ -32,10 +32,13 @@ def _document(error: Exception, arguments: Sequence[str]) -> dict[str, object]:
         "kind": command if command != "cancel" else None,
         "job": None if subject.startswith(("-", "op-")) else subject,
         "state": "failed" if isinstance(error, RankLost) else "refused",
+        "checkpoint": None,
         "pause_seconds": None,
         "stored_bytes": 0,
         "steps": [],
         "error": str(error),
         "warnings": [],
         "bandwidth": {"before": None, "after": None, "ratio": None, "verdict": "unmeasured"},
+        "trace_id": None,
+        "temporal_ui": None,
     }

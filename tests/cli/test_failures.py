@@ -14,7 +14,10 @@ from ranksnap.model.ids import workflow_id
 from tests.cluster import wait_until
 from tests.ledger import facts as f
 
-OPERATION_KEYS = {"id", "job", "state", "pause_seconds", "stored_bytes", "steps", "error", "bandwidth"}
+OPERATION_KEYS = {
+    *("id", "kind", "job", "state", "checkpoint", "pause_seconds", "stored_bytes", "steps", "error"),
+    *("warnings", "bandwidth", "trace_id", "temporal_ui"),
+}
 
 
 @pytest.fixture(autouse=True)
