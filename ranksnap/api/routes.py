@@ -1,4 +1,4 @@
-"""The routes of version 1, but for retention's. Each names the least role that may call it."""
+"""The routes of version 1, but for retention and nodes. Each names the least role that may call it."""
 
 import asyncio
 import time

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ranksnap.model.record import Record
 
+_MOST_NAMED = 3
+
 
 class Tally(Record):
     """One counter, over the ranks that have reported it."""
@@ -70,7 +72,7 @@ def agreed(reports: Sequence[CutReport]) -> bool:
     return not any(report.moving for report in reports) and lagging(reports).empty
 
 
-def obstacles(reports: Sequence[CutReport], most: int = 3) -> str:
+def obstacles(reports: Sequence[CutReport]) -> str:
     """Who keeps the ranks from agreeing, for an error's message."""
     found = [what for report in reports for what in report.moving]
     for name, tally in lagging(reports).tallies.items():
@@ -81,5 +83,5 @@ def obstacles(reports: Sequence[CutReport], most: int = 3) -> str:
             found.append(f"a message from rank {pair[0]} to {pair[1]} of communicator {communicator} is open")
         else:
             found.append(f"{tally.last} is at collective {tally.low} of {tally.high} on communicator {name}")
-    more = f"; and {len(found) - most} more" if len(found) > most else ""
-    return "; ".join(found[:most]) + more
+    more = f"; and {len(found) - _MOST_NAMED} more" if len(found) > _MOST_NAMED else ""
+    return "; ".join(found[:_MOST_NAMED]) + more

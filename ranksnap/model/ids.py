@@ -6,10 +6,9 @@ from typing import Annotated
 from pydantic import AfterValidator
 
 from ranksnap.model.errors import BadUsage
-from ranksnap.model.names import MAX_NAME, check_name, is_operation_id
+from ranksnap.model.names import check_name, is_operation_id
 
 __all__ = [
-    "MAX_NAME",
     "Name",
     "OperationId",
     "check_name",

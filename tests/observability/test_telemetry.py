@@ -52,7 +52,7 @@ def test_logs_are_json_with_trace_ids(seen):
         assert any(x.get("trace_id") == seen.failed["trace_id"] and "criu" in x["message"] for x in lines)
 
 
-def test_every_metric_that_the_alerts_the_dashboard_and_the_manual_name_exists(seen, tmp_path):
+def test_every_metric_that_the_alerts_the_dashboard_and_the_manual_name_exists(seen):
     headers = {"Authorization": f"Bearer {seen.lab.state['token']}"}
     text = httpx.get(f"{seen.lab.state['api']}/metrics", headers=headers, trust_env=False).text
     promtool("check", "metrics", stdin=text)
