@@ -24,7 +24,7 @@ def blocks(page):
 def commands(text):
     """The arguments of each `ranksnap` in it."""
     text = re.sub(r" # .*", "", text.replace("\\\n", " "))
-    for rest in re.findall(r"(?:^|[ (]|/bin/)ranksnap ([a-z][^)>\n]*)", text, re.M):
+    for rest in re.findall(r"(?:^|[ (]|/bin/)ranksnap ([a-z][^)>|\n]*)", text, re.M):
         if not rest.startswith(("create ", "port-forward ", "infra/")):  # there, it is a name in Kubernetes
             yield shlex.split(rest)
 
