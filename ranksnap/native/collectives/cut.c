@@ -17,7 +17,7 @@ struct counter {
 struct member {
 	struct member *next;
 	void *comm;
-	uint64_t id, children;
+	uint64_t id, children[2]; /* by descent */
 	char name[17];
 	int rank, size;
 	/* The collectives, then the sends to each rank, then the receives from each. */
@@ -157,7 +157,7 @@ bool cut_knows(void *comm)
 	return known;
 }
 
-uint64_t cut_child_id(void *parent, uint64_t salt)
+uint64_t cut_child_id(void *parent, enum descent descent, int color)
 {
 	struct member *member;
 	uint64_t id = 0;
@@ -165,7 +165,8 @@ uint64_t cut_child_id(void *parent, uint64_t salt)
 	pthread_mutex_lock(&lock);
 	member = find(parent);
 	if (member)
-		id = cut_hash(member->id, (uint64_t[]){ member->children++, salt }, 2 * sizeof(uint64_t));
+		id = cut_hash(member->id, (uint64_t[]){ member->children[descent]++, descent, color },
+			      3 * sizeof(uint64_t));
 	pthread_mutex_unlock(&lock);
 	return id;
 }

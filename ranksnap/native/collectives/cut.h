@@ -8,6 +8,7 @@
 #include <stdint.h>
 
 enum operation { COLLECTIVE, SEND, RECEIVE };
+enum descent { SPLIT, SHRINK };
 
 /* Starts to listen for the keeper. False outside a job, where nothing is counted. */
 bool cut_activate(void);
@@ -17,8 +18,11 @@ void cut_add(void *comm, uint64_t id, int rank, int size);
 void cut_remove(void *comm);
 bool cut_knows(void *comm);
 
-/* The id of the next communicator that is made from `parent`; 0 if that is not known. */
-uint64_t cut_child_id(void *parent, uint64_t salt);
+/*
+ * The id of the next communicator that is made from `parent`; 0 if that is not known. Splits and shrinks
+ * are numbered apart, because a rank that a shrink leaves out still takes part in later splits.
+ */
+uint64_t cut_child_id(void *parent, enum descent descent, int color);
 
 /*
  * Counts an operation that is about to be issued, after waiting at the cut if the thread is at rest.

@@ -1,8 +1,6 @@
 /* NCCL's entry points. Its types are spelt out by size, so that no NCCL is needed to build. */
 #include <pthread.h>
 #include <stddef.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/random.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -209,7 +207,7 @@ EXPORT int ncclCommSplit(void *parent, int color, int key, void **comm, void *co
 	int status;
 
 	issue(parent, COLLECTIVE, 0);
-	id = calls ? 0 : cut_child_id(parent, color);
+	id = calls ? 0 : cut_child_id(parent, SPLIT, color);
 	status = CALL(ncclCommSplit, parent, color, key, comm, config);
 	expect_child(status, comm, color < 0 ? 0 : id);
 	return issued(status, parent, COLLECTIVE, 0);
@@ -218,7 +216,7 @@ EXPORT int ncclCommSplit(void *parent, int color, int key, void **comm, void *co
 /* Not counted on the parent, whose excluded ranks never make the call. */
 EXPORT int ncclCommShrink(void *parent, int *excluded, int count, void **comm, void *config, int flags)
 {
-	uint64_t id = calls ? 0 : cut_child_id(parent, -2);
+	uint64_t id = calls ? 0 : cut_child_id(parent, SHRINK, 0);
 	int status;
 
 	if (id)
