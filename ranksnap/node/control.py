@@ -25,8 +25,6 @@ _MAX_THREADS = 256
 @dataclass(frozen=True)
 class Answer:
     process: Process
-    version: int
-    """Of the library, which after a restore may be older than this keeper."""
     body: str
 
 
@@ -53,14 +51,7 @@ class Channel:
             return []
         return [p for p in processes if f"{self._kind}.{p.job_pid}" in names]
 
-    def ask(
-        self,
-        processes: Sequence[Process],
-        verb: str,
-        body: str | Callable[[Process], str] = "",
-        *,
-        timeout: float,
-    ) -> list[Answer]:
+    def ask(self, processes: Sequence[Process], verb: str, body: str = "", *, timeout: float) -> list[Answer]:
         """Asks all members at once, and leaves out those that no longer listen.
 
         Returns or raises only when every member has answered or run out of time. Raises `NotQuiet` if
@@ -71,10 +62,7 @@ class Channel:
             return []
         deadline = time.monotonic() + timeout
         with ThreadPoolExecutor(min(len(members), _MAX_THREADS)) as pool:
-            calls = [
-                pool.submit(self._ask_one, p, verb, body if isinstance(body, str) else body(p), deadline)
-                for p in members
-            ]
+            calls = [pool.submit(self._ask_one, p, verb, body, deadline) for p in members]
         answers: list[Answer] = []
         errors: list[StepError] = []
         for call in calls:
@@ -180,7 +168,7 @@ class Channel:
         match header.split(" "):
             case [protocol, status, version] if protocol == _PROTOCOL and version[:9].isdecimal():
                 if status == "ok":
-                    return Answer(process, int(version[:9]), text)
+                    return Answer(process, text)
                 if status == "unknown":
                     raise StepError(f"{library} (version {version[:9]}) is too old for '{verb}'")
                 raise (NotQuiet if status == "busy" else StepError)(f"{process}: {printable(text)}")

@@ -10,7 +10,8 @@ import pytest
 from ranksnap.model.errors import NotQuiet, StepError
 from ranksnap.model.rdma import DrainReport
 from ranksnap.node.control import Channel
-from ranksnap.node.rdma import Verbs, devices
+from ranksnap.node.processes import descriptors
+from ranksnap.node.rdma import Verbs, devices, steps
 from ranksnap.node.rdma.packing import pack, unpack
 from tests.cluster import wait_until
 from tests.native.verbs_rig import HERE, Driver, build_provider, compile_c, with_library_sources, write_sysfs
@@ -153,6 +154,14 @@ def test_a_rank_that_starts_after_the_seal_waits_and_is_restored(tmp_path, progr
     with driver:
         driver.tell("stream")
         driver.wait_for_progress()
+
+
+def test_only_a_device_file_that_the_library_does_not_know_is_a_problem(driver, monkeypatch):
+    known = next(fd for fd, path in descriptors(driver.child.pid) if fd > 2 and path == "/dev/null")
+    files = [(known, "/dev/infiniband/uverbs0"), (900, "/dev/infiniband/uverbs1"), (901, "/dev/zero")]
+    monkeypatch.setattr(steps, "descriptors", lambda _: files)
+    (problem,) = driver.verbs.survey(driver.processes).problems
+    assert "opened /dev/infiniband/uverbs1 behind" in problem
 
 
 def test_the_seal_waits_for_a_message_that_a_peer_has_counted(driver):

@@ -8,7 +8,7 @@ import pytest
 
 from ranksnap.model.errors import NotQuiet, StepError
 from ranksnap.model.process import Process
-from ranksnap.node.control import Channel
+from ranksnap.node.control import Answer, Channel
 from tests.cluster import wait_until
 from tests.native.verbs_rig import HERE, NATIVE, compile_c
 
@@ -42,17 +42,16 @@ def ranks(launch):
 
 
 def test_a_parent_and_its_forked_child_each_answer(channel, ranks):
-    answers = channel.ask([*ranks, process(1)], "echo", lambda p: f"{p.pid}\n" * 100_000, timeout=30)
-    assert [(a.process, a.version, a.body) for a in answers] == [
-        (p, 4, f"{p.pid}\n" * 100_000) for p in ranks
-    ]
+    body = "".join(f"{number}\n" for number in range(100_000))
+    answers = channel.ask([*ranks, process(1)], "echo", body, timeout=30)
+    assert answers == [Answer(rank, body) for rank in ranks]
 
 
 @pytest.mark.parametrize(
     ("verb", "timeout", "kind", "words"),
     [
         ("busy", 30, NotQuiet, "a b"),
-        ("new", 30, StepError, "too old"),
+        ("new", 30, StepError, r"\(version 4\) is too old"),
         ("hang", 0.2, StepError, "did not answer"),
     ],
 )

@@ -76,6 +76,17 @@ def test_a_node_keeps_its_first_addresses_over_two_moves(control, move_to):
     assert (second.adapter, dict(second.addresses)[ipv4(1)]) == (first.adapter, ipv4(3))
 
 
+def test_devices_are_paired_by_name_and_the_rest_in_order(control, move_to):
+    for host, name in enumerate(("mlx5_0", "mlx5_1", "mlx5_2"), 1):
+        move_to("a", name=name, gids=(link_local(host),))
+    Verbs(control).drain([], 1)
+    for host, name in enumerate(("mlx5_1", "mlx5_4", "mlx5_5"), 7):
+        move_to("b", name=name, gids=(link_local(host),))
+    assert [ids.addresses for ids in Verbs(control).rebuild([]).adapters] == [
+        ((link_local(old), link_local(new)),) for old, new in ((1, 8), (2, 7), (3, 9))
+    ]
+
+
 def test_lids_are_translated(control, move_to):
     move_to("a", gids=(link_local(1),), lid=5, link="InfiniBand")
     Verbs(control).drain([], 1)
@@ -92,7 +103,7 @@ def test_a_damaged_identity_is_an_error(control):
 @given(st.text(alphabet="qp 019\n-x٣"))
 def test_a_rank_s_answer_is_well_formed_or_an_error(text):
     try:
-        found = list(rows([Answer(RANK, 1, f"qp {text}")], "qp"))
+        found = list(rows([Answer(RANK, f"qp {text}")], "qp"))
     except StepError as error:
         assert "rank 3" in str(error)
     else:

@@ -4,7 +4,6 @@
  */
 #include <fcntl.h>
 #include <semaphore.h>
-#include <signal.h>
 #include <unistd.h>
 
 #include "cm.h"

@@ -1,6 +1,4 @@
 /* Devices and their contexts. */
-#include <stdio.h>
-
 #include "objects.h"
 
 struct list devices = LIST_INIT(devices), contexts = LIST_INIT(contexts);

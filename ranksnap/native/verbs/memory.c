@@ -1,6 +1,4 @@
 /* Protection domains and memory regions. */
-#include <dlfcn.h>
-
 #include "loaded.h"
 #include "objects.h"
 

@@ -1,7 +1,6 @@
 /* Clears away what the CRIU plugin put in place of the device's mappings, so restores leave nothing. */
 #include <dirent.h>
 #include <fcntl.h>
-#include <stdio.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>

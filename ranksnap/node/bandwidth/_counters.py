@@ -1,14 +1,12 @@
 """The kernel's counts of bytes sent. Each `advance` gives the bytes since the one before."""
 
-import os
 import socket
 import struct
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from pathlib import Path
 
 from ranksnap.model.rdma import RdmaDevice
-from ranksnap.node import sock_diag
+from ranksnap.node import processes, sock_diag
 
 _CLASSES = Path("/sys/class")
 _LARGEST_ROCE_PACKET = 4200
@@ -53,7 +51,7 @@ class SocketCounter:
     """Counts what the peers of these processes' TCP sockets have acknowledged."""
 
     def __init__(self, pids: Sequence[int]) -> None:
-        self._inodes = {inode for pid in pids for inode in _socket_inodes(pid)}
+        self._inodes = {inode for pid in pids for inode in processes.socket_inodes(pid)}
         self._acked: dict[int, int] = {}
 
     def advance(self) -> int:
@@ -67,12 +65,3 @@ class SocketCounter:
                     sent += max(acked - self._acked.get(inode, acked), 0)
                     self._acked[inode] = acked
         return sent
-
-
-def _socket_inodes(pid: int) -> Iterator[int]:
-    with suppress(FileNotFoundError, ProcessLookupError):
-        for name in os.listdir(f"/proc/{pid}/fd"):
-            with suppress(FileNotFoundError):
-                target = os.readlink(f"/proc/{pid}/fd/{name}")
-                if target.startswith("socket:["):
-                    yield int(target[8:-1])

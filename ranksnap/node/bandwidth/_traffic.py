@@ -6,12 +6,11 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import psutil
-
 from ranksnap.model.bandwidth import Samples, Transport
 from ranksnap.model.process import Process
 from ranksnap.model.rdma import RdmaDevice
 from ranksnap.node.bandwidth._counters import DeviceCounter, SocketCounter
+from ranksnap.node.processes import dead
 
 _SECONDS = 0.6
 _INTERVAL_SECONDS = 0.035
@@ -34,7 +33,7 @@ def _sample(processes: Sequence[Process], devices: Sequence[RdmaDevice]) -> Samp
     except (OSError, ValueError) as error:
         return Samples(transport=transport, note=f"its counters cannot be read: {error}")
     result = Samples(transport=transport, cpu_share=cpu_share)
-    if not any(_alive(process.pid) for process in processes):
+    if len(dead(processes)) == len(processes):
         return result.model_copy(update={"note": "the job has ended"})
     return result.model_copy(update={"rates": rates} if any(rates) else {"idle": True})
 
@@ -60,10 +59,3 @@ def _watch(counters: Sequence[Callable[[], int]]) -> tuple[tuple[float, ...], fl
 
 def _other_runnable_tasks() -> int:
     return int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0]) - 1
-
-
-def _alive(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

@@ -1,15 +1,15 @@
 """The RDMA steps of a checkpoint and a restore, on one node."""
 
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 from ranksnap.model.errors import StepError
 from ranksnap.model.process import Process
 from ranksnap.model.rdma import AdapterIds, DrainReport, IdTable, RdmaDevice, RdmaUse
 from ranksnap.node.control import Answer, Channel, printable
+from ranksnap.node.processes import descriptors
 from ranksnap.node.rdma.answers import rows
 from ranksnap.node.rdma.devices import describe
 from ranksnap.node.rdma.identity import Identity, virtual_addresses
@@ -31,15 +31,8 @@ def _lacks_peer_memory() -> bool:
     return _GPU_DRIVER.exists() and not any((_GPU_DRIVER.parent / name).exists() for name in _PEER_MEMORY)
 
 
-def _device_files(process: Process) -> set[tuple[str, str]]:
-    found = set()
-    with suppress(FileNotFoundError, ProcessLookupError):
-        for fd in os.listdir(f"/proc/{process.pid}/fd"):
-            with suppress(FileNotFoundError):
-                path = os.readlink(f"/proc/{process.pid}/fd/{fd}")
-                if path.startswith("/dev/infiniband/"):
-                    found.add((fd, path))
-    return found
+def _device_files(process: Process) -> set[tuple[int, str]]:
+    return {(fd, path) for fd, path in descriptors(process.pid) if path.startswith("/dev/infiniband/")}
 
 
 def _table_lines(tables: Sequence[IdTable]) -> Iterator[str]:
@@ -155,7 +148,7 @@ class Verbs:
     def _inspect(self, processes: Sequence[Process]) -> tuple[list[Answer], list[str]]:
         before = {process: _device_files(process) for process in processes}
         answers = self._channel.ask(processes, "survey", timeout=_ANSWER_SECONDS)
-        known = {(process, fd) for process, fd, _ in rows(answers, "fd")}
+        known = {(process, int(fd)) for process, fd, _ in rows(answers, "fd")}
         problems = [f"{process} {printable(text)}" for process, text, _ in rows(answers, "problem")]
         for process, files in before.items():
             unknown = {(fd, path) for fd, path in files if (process, fd) not in known}
