@@ -12,9 +12,10 @@ def agent() -> None:
 
     import asyncio
 
-    from ranksnap import logs, settings, telemetry
+    from ranksnap import logs, settings, storage, telemetry
     from ranksnap.workflows.agent import serve
 
+    storage.bound_memory()
     found = settings.load()
     logs.configure(found.log_format)
     telemetry.configure("ranksnap-agent", found.node)

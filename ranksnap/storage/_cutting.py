@@ -15,8 +15,6 @@ from ranksnap.storage import _image
 from ranksnap.storage._image import File
 
 _PAGE = 4096
-_READ = 512 << 10
-_MIN_BATCH = 1 << 20
 MAX_BATCH = 8 << 20
 
 _FINGERPRINTS = 1 << 32
@@ -32,11 +30,14 @@ class _Grain(NamedTuple):
     least: int
     most: int
     cut_below: int
+    least_batch: int
+    read: int
+    """Each read hands the interpreter lock on twice, which costs more than reading past a batch's end."""
 
 
-_FINE = _Grain(16 * _PAGE, 256 * _PAGE, _FINGERPRINTS // 32)
+_FINE = _Grain(16 * _PAGE, 256 * _PAGE, _FINGERPRINTS // 32, least_batch=1 << 20, read=1 << 20)
 # Keeps the tables of a node with a terabyte of GPU memory within the agent's memory.
-_COARSE = _Grain(256 * _PAGE, 1024 * _PAGE, _FINGERPRINTS // 256)
+_COARSE = _Grain(256 * _PAGE, 1024 * _PAGE, _FINGERPRINTS // 256, least_batch=4 << 20, read=4 << 20)
 
 
 class Piece(NamedTuple):
@@ -103,14 +104,15 @@ class _Stripe:
             base = _image.next_data(descriptor, self._position, self._end)
             if base < self._end:
                 base -= base % _PAGE
-            spans, used = self._cut(_pages(descriptor, buffer, base, self._end - base), self._end - base)
+            left = self._end - base
+            spans, used = self._cut(_pages(descriptor, buffer, base, left, self._grain.read), left)
         covered, self._position = base + used - self._position, base + used
         pieces = [Piece(self._number, base + start, start, end - start) for start, end in spans]
         return Batch(pieces, covered, last=self._position == self._end)
 
     def _cut(self, marks: Iterator[tuple[int, int]], left: int) -> tuple[list[tuple[int, int]], int]:
         """The chunks of one batch, and how many bytes it uses up."""
-        least, most, cut_below = self._grain
+        least, most, cut_below, least_batch, _ = self._grain
         spans: list[tuple[int, int]] = []
         start = zeros = 0
         for end, fingerprint in marks:
@@ -123,7 +125,7 @@ class _Stripe:
                     start = end
             else:
                 zeros = 0
-                ends_batch = fingerprint < _BATCH_ENDS_BELOW and end >= _MIN_BATCH
+                ends_batch = fingerprint < _BATCH_ENDS_BELOW and end >= least_batch
                 if ends_batch or (fingerprint < cut_below and end - start >= least) or end - start >= most:
                     spans.append((start, min(end, left)))
                     start = end
@@ -134,10 +136,10 @@ class _Stripe:
         return [*spans, (start, left)] if start < left else spans, left
 
 
-def _pages(descriptor: int, buffer: memoryview, base: int, left: int) -> Iterator[tuple[int, int]]:
+def _pages(descriptor: int, buffer: memoryview, base: int, left: int, step: int) -> Iterator[tuple[int, int]]:
     """Reads as far as it is asked to, and yields each page's end in the buffer with its fingerprint."""
-    for start in range(0, min(left, MAX_BATCH), _READ):
-        end = min(start + _READ, left)
+    for start in range(0, min(left, MAX_BATCH), step):
+        end = min(start + step, left)
         _image.read_into(descriptor, buffer[start:end], base + start)
         padding = -end % _PAGE
         buffer[end : end + padding] = bytes(padding)

@@ -1,7 +1,7 @@
 """Brings one node's image back, chunk by chunk, each verified before it is written into place."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import groupby
 from operator import attrgetter
@@ -14,7 +14,7 @@ from ranksnap.model.errors import StepError, Unavailable
 from ranksnap.model.manifest import Tree
 from ranksnap.storage import _chunks, _image, _index, _layout, _tasks
 from ranksnap.storage._index import Extents, Index
-from ranksnap.storage._objects import Objects
+from ranksnap.storage._objects import Data, Objects
 
 _EXTENTS_PER_TASK = 512
 _ZEROS = bytes(1 << 20)
@@ -131,18 +131,34 @@ class _Target:
         return lacking
 
     def write(self, extents: list[_Extent], stored: memoryview, base: int) -> None:
-        digest, data = None, None
         for number, group in _by_file(extents):
             with self._files[number].opened(os.O_WRONLY) as descriptor:
-                for extent in group:
-                    part = stored[extent.start - base :][: extent.stored]
-                    if len(part) < extent.stored:
-                        raise _Damaged(extent, "truncated")
-                    if extent.digest != digest:
-                        digest, data = extent.digest, _chunks.verified(part, extent.length, extent.digest)
-                    if data is None:
-                        raise _Damaged(extent, "altered")
-                    _image.write_all(descriptor, data, extent.offset)
+                for data, offset in _verified(group, stored, base):
+                    _image.write_all(descriptor, data, offset)
+
+
+def _verified(extents: Iterable[_Extent], stored: memoryview, base: int) -> Iterator[tuple[Data, int]]:
+    """Bytes, and their offsets in the file. Chunks that are neighbours in the pack too come as one piece."""
+    digest, data = None, None
+    start = offset = length = 0
+    for extent in extents:
+        part = stored[extent.start - base :][: extent.stored]
+        if len(part) < extent.stored:
+            raise _Damaged(extent, "truncated")
+        if extent.digest != digest:
+            digest, data = extent.digest, _chunks.verified(part, extent.length, extent.digest)
+        if data is None:
+            raise _Damaged(extent, "altered")
+        if data is not part:
+            yield data, extent.offset
+        elif (extent.start - base, extent.offset) == (start + length, offset + length):
+            length += extent.length
+        else:
+            if length:
+                yield stored[start : start + length], offset
+            start, offset, length = extent.start - base, extent.offset, extent.length
+    if length:
+        yield stored[start : start + length], offset
 
 
 def _by_file(extents: list[_Extent]) -> Iterator[tuple[int, Iterator[_Extent]]]:

@@ -1,6 +1,7 @@
 """Bounded concurrency that leaves nothing running behind it."""
 
 import asyncio
+import ctypes
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,17 @@ _T = TypeVar("_T")
 
 IN_FLIGHT = 20
 """Requests at once. Each holds one pack at most, which bounds a transfer's memory."""
+_MOST_THREADS = 8
+"""More only queue for the interpreter lock, and take cores from the job."""
+_M_ARENA_MAX = -8
+
+
+def bound_memory() -> None:
+    """For a process that moves images, before it starts threads.
+
+    glibc would keep freed packs in a heap for each thread, and obstore has a thread for each core.
+    """
+    ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 2)
 
 
 async def together(work: Iterable[Coroutine[Any, Any, None]]) -> None:
@@ -47,7 +59,7 @@ class Threads:
 @asynccontextmanager
 async def threads() -> AsyncIterator[Threads]:
     """On the way out, cancelled or not, waits until no thread touches the image any more."""
-    pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)) + 1, IN_FLIGHT), "ranksnap-store")
+    pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)) + 1, _MOST_THREADS), "ranksnap-store")
     try:
         yield Threads(pool)
     finally:

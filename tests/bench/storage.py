@@ -13,7 +13,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from ranksnap.model.ids import new_operation_id
-from ranksnap.storage import Store
+from ranksnap.storage import Store, bound_memory
 from ranksnap.toolchain.programs import from_conda_forge
 from tests.bench.resident import medians
 from tests.storage.images import MIB, PAGE, changed, noise, write
@@ -36,7 +36,8 @@ def timed(function, *arguments):
 
 def round_trip(location, source, target):
     """Runs in a new process that has imported all that an agent does, so that its peak is an agent's."""
-    for module in ("cli.agent", "storage._upload", "storage._download"):
+    bound_memory()
+    for module in ("workflows.agent", "storage._upload", "storage._download"):
         import_module(f"ranksnap.{module}")
     store, checkpoint = Store(location), new_operation_id()
     cpu = time.process_time()
