@@ -22,8 +22,6 @@ from ranksnap.model.steps import LogOrder
 from ranksnap.storage import Store
 from ranksnap.workflows.housekeeping import LogsWorkflow, RemoveWorkflow
 
-__all__ = ["Operations", "answered", "is_running", "workflow_id"]
-
 _ANSWER_SECONDS = 5.0
 
 

@@ -105,9 +105,7 @@ class PeriodicWorkflow:
 async def _thin_out(job: Job, actor: str) -> None:
     for checkpoint in await on_server(Server.surplus, job, _LEDGER_TRIES):
         body = CheckpointRemoved(checkpoint=checkpoint)
-        event = NewEvent(
-            key=f"{checkpoint}/removed", job=job.name, time=workflow.now(), actor=actor, body=body
-        )
+        event = NewEvent(key=body.key, job=job.name, time=workflow.now(), actor=actor, body=body)
         with suppress(ChildWorkflowError):  # it is in use, or gone: the next turn looks again
             name = f"{workflow_id(job.name, checkpoint)}/remove-{workflow.uuid4().hex[-8:]}"
             await workflow.execute_child_workflow(RemoveWorkflow.run, event, id=name)

@@ -19,11 +19,11 @@ from ranksnap.api.schemas import LinkedOperation
 from ranksnap.ledger import Ledger
 from ranksnap.model.errors import BadUsage, NotFound, Refused, Unavailable
 from ranksnap.model.events import CancellationRequested, NewEvent
-from ranksnap.model.ids import new_operation_id
+from ranksnap.model.ids import new_operation_id, workflow_id
 from ranksnap.model.operation import Kind, Operation, OperationRequest
 from ranksnap.settings import Settings
 from ranksnap.storage import Store
-from ranksnap.workflows.client import Operations, answered, workflow_id
+from ranksnap.workflows.client import Operations, answered
 
 _ADMISSION_SECONDS = 8
 _POLL_SECONDS = 0.15

@@ -13,7 +13,7 @@ from ranksnap.api import schemas
 from ranksnap.api.schemas import LinkedOperation, Problem
 from ranksnap.model.access import IssuedToken, Role, Token
 from ranksnap.model.audit import Descent, EventFilter, GpuLock, Page, Rebuilt, Verification
-from ranksnap.model.errors import BadUsage, NotFound, RanksnapError, Refused, Unavailable
+from ranksnap.model.errors import BadUsage, InDoubt, NotFound, RanksnapError, Refused, Unavailable
 from ranksnap.model.events import Event
 from ranksnap.model.ids import check_name, is_operation_id
 from ranksnap.model.job import Job, NodeLog
@@ -243,12 +243,12 @@ class Client:
                 f"cannot reach {server}: {cause}. Run `ranksnap up`, or set RANKSNAP_API."
             ) from error
         except httpx.HTTPError as error:
-            doubt = (
-                ""
-                if method == "GET"
-                else " It may have acted on the request: see `ranksnap audit --since 5m`."
-            )
-            raise Unavailable(f"{server} stopped answering.{doubt}") from error
+            if method == "GET":
+                raise Unavailable(f"{server} stopped answering.") from error
+            raise InDoubt(
+                f"{server} stopped answering. It may have acted on the request: "
+                "see `ranksnap audit --since 5m`."
+            ) from error
         except ValidationError as error:
             raise RanksnapError(
                 f"cannot understand the answer from {self._url}. Check RANKSNAP_API, or upgrade ranksnap."

@@ -5,9 +5,10 @@ import json
 import sys
 from collections.abc import Sequence
 
-from ranksnap.model.errors import BadUsage, RankLost
+from ranksnap.model.errors import BadUsage, InDoubt, RankLost
 
 _OPERATIONS = ("checkpoint", "restore", "migrate", "kill", "cancel")
+_FOR_ATTENTION = (RankLost, InDoubt)
 
 
 def own_arguments(arguments: Sequence[str]) -> list[str]:
@@ -20,7 +21,7 @@ def report(error: Exception, arguments: Sequence[str]) -> int:
     own = own_arguments(arguments)
     if "--json" in own:
         print(json.dumps(_document(error, own)))
-    return 2 if isinstance(error, BadUsage) else 3 if isinstance(error, RankLost) else 1
+    return 2 if isinstance(error, BadUsage) else 3 if isinstance(error, _FOR_ATTENTION) else 1
 
 
 def _document(error: Exception, arguments: Sequence[str]) -> dict[str, object]:
@@ -31,7 +32,7 @@ def _document(error: Exception, arguments: Sequence[str]) -> dict[str, object]:
         "id": None,
         "kind": command if command != "cancel" else None,
         "job": None if subject.startswith(("-", "op-")) else subject,
-        "state": "failed" if isinstance(error, RankLost) else "refused",
+        "state": "failed" if isinstance(error, _FOR_ATTENTION) else "refused",
         "checkpoint": None,
         "pause_seconds": None,
         "stored_bytes": 0,

@@ -4,8 +4,10 @@ Run as a module, this file is also what mpirun calls in place of ssh.
 """
 
 import os
+import re
 import socket
 import sys
+from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
@@ -19,6 +21,13 @@ from ranksnap.model.errors import BadUsage, RanksnapError
 
 _HOST_OPTIONS = ("-H", "-host", "--host")
 _FILE_OPTIONS = ("-hostfile", "--hostfile", "-machinefile", "--machinefile", "--default-hostfile")
+_FLAGS = re.compile(
+    r"--?(.*oversubscribe|allow-run-as-root|(tag|timestamp)-output|merge-stderr-to-stdout|xml|q|quiet|v|verbose"
+    r"|report-(bindings|state-on-timeout|child-jobs-separately)|display-[a-z-]+|use-hwthread-cpus|nolocal"
+    r"|pernode|noprefix|debug-daemons.*|leave-session-attached|get-stack-traces|set-.*|preload-binary"
+    r"|(en|dis)able-recovery|continuous|stop-(on|in)-.*)"
+)
+"""mpirun's options that take no value. Those that end in `mca` take two, and the rest one."""
 _LOCAL = ("localhost", "127.0.0.1")
 _MOST_HOSTFILE_BYTES = 4 << 20
 
@@ -60,13 +69,29 @@ def mpirun(
 
 def hosts(arguments: Sequence[str]) -> Iterator[str]:
     """Those that mpirun's own options name."""
-    words = (part for word in arguments for part in (word.split("=", 1) if word.startswith("--") else [word]))
-    for word in words:
-        if word in _HOST_OPTIONS:
-            yield from (entry.partition(":")[0] for entry in next(words, "").split(",") if entry)
-        elif word in _FILE_OPTIONS:
-            lines = (line.partition("#")[0].split() for line in _read_hostfile(Path(next(words, ""))))
+    for option, value in _own_options(arguments):
+        if option in _HOST_OPTIONS:
+            yield from (entry.partition(":")[0] for entry in value.split(",") if entry)
+        elif option in _FILE_OPTIONS:
+            lines = (line.partition("#")[0].split() for line in _read_hostfile(Path(value)))
             yield from (fields[0].rpartition("@")[2].partition(":")[0] for fields in lines if fields)
+
+
+def _own_options(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Those with a value. A program's arguments, which may have a --host too, last until a lone colon."""
+    words, in_program = deque(arguments), False
+    while words:
+        word = words.popleft()
+        if in_program or not word.startswith("-"):
+            in_program = word != ":"
+        elif "=" in word:
+            option, _, value = word.partition("=")
+            yield option, value
+        elif words and word.endswith("mca"):
+            for _ in range(min(2, len(words))):
+                words.popleft()
+        elif words and not _FLAGS.fullmatch(word) and not words[0].startswith("-"):
+            yield word, words.popleft()
 
 
 def _read_hostfile(path: Path) -> list[str]:

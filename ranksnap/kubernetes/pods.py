@@ -19,7 +19,8 @@ _CLIENT = "/ranksnap"
 _SOCKET_FOLDER = "/run/ranksnap"
 _RUN = [f"{_CLIENT}/bin/ranksnap", "run"]
 
-_TIME = r"([0-9.]+(ms|s|m|h|d|w)?){1,4}", "a length of time, such as 30m"
+_NUMBER = r"([0-9]{1,9}(\.[0-9]{1,9})?|\.[0-9]{1,9})"
+_TIME = rf"(?=.*[1-9])(?-i:{_NUMBER}|({_NUMBER}(ms|s|m|h|d|w)){{1,4}})", "a length of time, such as 30m"
 _SIGNAL = r"(SIG)?(HUP|INT|QUIT|TERM|USR1|USR2)"
 _ANNOTATIONS = {
     "container": (r".+", "the name of a container"),
@@ -94,6 +95,8 @@ def _annotations(everyones: dict[str, str]) -> dict[str, str]:
 
 def _options(asked: dict[str, str]) -> list[str]:
     options = ["--restore"] if asked.pop("restore", "").lower() == "true" else []
+    if "wait" in asked and not options:
+        raise BadUsage(f'the annotation {GROUP}/wait needs {GROUP}/restore: "true".')
     for name, values in asked.items():
         # The kubelet would expand $(NAME), and turns $$ back into $.
         options += [f"--{name}={value.strip().replace('$', '$$')}" for value in values.split(",")]

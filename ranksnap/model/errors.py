@@ -21,6 +21,10 @@ class Unavailable(RanksnapError):
     """A service cannot be reached. Trying again later may work."""
 
 
+class InDoubt(Unavailable):
+    """A service stopped answering after it was asked, so it may have acted."""
+
+
 class StepError(RanksnapError):
     """A step failed, and can be undone."""
 

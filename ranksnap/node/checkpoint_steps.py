@@ -51,6 +51,7 @@ class CheckpointSteps:
     def preflight(self, attempt: Attempt, host: Host) -> Surveyed:
         job = self._job
         self._demand_none_ended(attempt)
+        self._lost = []  # an earlier operation has reported them
         ranks = job.processes()
         gpu = job.gpus.survey(ranks, job.cut.nccl_ranks(ranks), job.hooks.ranks(ranks))
         rdma = job.verbs.survey(ranks)

@@ -125,7 +125,12 @@ class Keeper:
     def _accept(self) -> None:
         listener = socket.socket(fileno=self._orders.listener)
         while True:
-            thread = threading.Thread(target=self._serve, args=(listener.accept()[0],), daemon=True)
+            try:
+                connection = listener.accept()[0]
+            except OSError:  # out of descriptors, for now
+                time.sleep(_TICK_SECONDS)
+                continue
+            thread = threading.Thread(target=self._serve, args=(connection,), daemon=True)
             thread.start()
             self._answering = {thread, *(other for other in self._answering if other.is_alive())}
 

@@ -3,8 +3,10 @@
 import signal
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
+from ranksnap.model.errors import StepError
 from ranksnap.model.job import Departure
 from ranksnap.model.process import Process
 from ranksnap.node import processes, shm, tcp
@@ -97,7 +99,8 @@ class Workload:
         if self.departure[0] != "exited":
             tcp.abort_on_close(self.pids())
         self.namespaces.close()
-        self.network.release()
+        with suppress(StepError):  # the lock goes with the keeper in any case
+            self.network.release()
 
 
 def _all_of(first: Callable[[], None], *others: Callable[[], None]) -> None:

@@ -108,12 +108,14 @@ def test_a_dead_service_is_named_and_all_works_again_when_it_is_back(service, na
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("name", "words"), [("temporal", "Temporal at"), ("server", "server at")])
-def test_a_frozen_service_is_named(service, name, words):
+@pytest.mark.parametrize(
+    ("name", "words", "code"), [("temporal", "Temporal at", 1), ("server", "server at", 3)]
+)
+def test_a_frozen_service_is_named(service, name, words, code):
     job, process = service.job(), Daemon(service.home, name).process
     process.send(signal.SIGSTOP)
     try:
-        assert words in one_line(service, 1, "checkpoint", job)
+        assert words in one_line(service, code, "checkpoint", job)
     finally:
         process.send(signal.SIGCONT)
 

@@ -44,6 +44,12 @@ def test_with_every_option_on_each_object_is_accepted_and_only_the_agent_is_priv
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version("ranksnap")
 
 
+def test_a_tag_of_digits_needs_no_quotes(kubernetes, tmp_path):
+    (values := tmp_path / "values.yaml").write_text("image: {tag: 20260101}\n")
+    agent = rendered(kubernetes, f"--values={values}")["DaemonSet", "-agent"]
+    assert agent["spec"]["template"]["spec"]["containers"][0]["image"].endswith(":20260101")
+
+
 def test_a_node_gets_an_agent_that_holds_no_credentials_but_the_shared_ones(kubernetes):
     kubernetes.create({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "n1"}})
     kubernetes.patch("/api/v1/nodes/n1", {"spec": {"taints": None}}).raise_for_status()

@@ -82,7 +82,8 @@ def test_a_pod_that_could_not_be_checkpointed_is_refused_with_the_remedy(kuberne
         (pod({"nodes": "99999"}), "from 1 to 65536"),
         (pod({"checkpoint-on": "KILL"}), "signals such as TERM"),
         (pod({"restore": "yes"}), "true or false"),
-        (pod({"every": "1m --detach"}), "a length of time"),
+        *((pod({"every": time}), "a length of time") for time in ("1m --detach", "30M", "1h30", "0s")),
+        (pod({"wait": "5m"}), "needs ranksnap.io/restore"),
         (
             POD | {"metadata": {"name": "a", "labels": {"ranksnap.io/job": ""}}},
             "not a valid value for the label",

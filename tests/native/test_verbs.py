@@ -199,3 +199,12 @@ def test_sends_wait_for_keys_when_a_node_with_gpu_memory_resumes_alone(driver):
     driver.verbs.release(driver.processes)
     driver.verbs.connect(driver.processes, [driver.verbs.register_gpu_memory(driver.processes)])
     driver.wait_for_progress()
+
+
+def test_gpu_memory_that_the_drain_did_not_report_makes_the_seal_try_again(driver, monkeypatch):
+    report, rows = driver.verbs.drain(driver.processes, 30), steps.rows
+    registered = [(driver.processes[0], "1", ())]
+    monkeypatch.setattr(steps, "rows", lambda a, kind: registered if kind == "gpu" else rows(a, kind))
+    with pytest.raises(NotQuiet, match="registered its first GPU memory during the drain"):
+        driver.verbs.seal(driver.processes, [report], 30)
+    driver.verbs.seal(driver.processes, [report, DrainReport(ranks=1, gpu_memory=True)], 30)

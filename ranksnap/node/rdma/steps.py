@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from ranksnap.model.errors import StepError
+from ranksnap.model.errors import NotQuiet, StepError
 from ranksnap.model.process import Process
 from ranksnap.model.rdma import AdapterIds, DrainReport, IdTable, RdmaDevice, RdmaUse
 from ranksnap.node.control import Answer, Channel, printable
@@ -103,8 +103,12 @@ class Verbs:
             lines.append("await-keys\n")
         self._wait(processes, "seal", timeout, "".join(lines))
         # Sealed ranks cannot change any more, so this look is the one that counts.
-        if problems := self._inspect(processes)[1]:
+        answers, problems = self._inspect(processes)
+        if problems:
             raise StepError(" ".join(problems))
+        # No exchange of keys is planned, so a peer would go on writing under the old one.
+        if (late := list(rows(answers, "gpu"))) and not any(report.gpu_memory for report in reports):
+            raise NotQuiet(f"{late[0][0]} registered its first GPU memory during the drain")
 
     def deregister_gpu_memory(self, processes: Sequence[Process]) -> None:
         self._channel.ask(processes, "deregister", timeout=_WORK_SECONDS)
