@@ -19,19 +19,28 @@ from tests.cluster import Cluster
 pytest.register_assert_rewrite("tests.lab.node_contract")
 os.environ["RANKSNAP_CONFIG"] = os.devnull  # the machine's own settings may name a cluster in production
 
+_SECOND_LANE = ("api", "cli", "kubernetes", "ledger", "model", "native", "settings", "workflows")
+"""Most tests wait, so `./dev test` runs two lanes side by side. The guests need the CPUs, and come last.
+
+Tests in this one change nothing that the other could see, such as the machine's mounts.
+"""
+
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run repeats, long waits and soaks")
 
 
+@pytest.hookimpl(tryfirst=True)  # xdist reads the lanes in a hook of its own
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
         items[:] = [item for item in items if not item.get_closest_marker("full")]
-    # Files that need guests run last, so that no guest idles beside other tests.
     with_guests = {item.path for item in items if "rdma_lab" in item.fixturenames}
     items.sort(key=lambda item: item.path in with_guests)
     for item in items:
+        lane = "second" if item.path.parent.name in _SECOND_LANE else "first"
+        if config.pluginmanager.hasplugin("xdist"):
+            item.add_marker(pytest.mark.xdist_group("guests" if item.path in with_guests else lane))
         if {"lab", "rdma_lab", "new_cluster"} & set(item.fixturenames):
             item.add_marker("root")
         if item.get_closest_marker("gpu") and not cuda_checkpoint.has_driver():

@@ -2,8 +2,9 @@
 
 from functools import partial
 
+from ranksnap import paths
 from ranksnap.toolchain import apt
-from ranksnap.toolchain.cache import built
+from ranksnap.toolchain.cache import built, locked
 from ranksnap.toolchain.commands import run
 
 
@@ -26,9 +27,10 @@ def unpacked(*packages):
     """Those of them that this release has. Installing them would start services, or change how it boots."""
 
     def unpack(folder):
-        run("apt-get", "update", "--quiet")
-        known = [name for name in packages if name in run("apt-cache", "pkgnames", name).split()]
-        run("apt-get", "download", *known, cwd=folder)
+        with locked(paths.cache() / "apt.lock"):
+            run("apt-get", "update", "--quiet")
+            known = [name for name in packages if name in run("apt-cache", "pkgnames", name).split()]
+            run("apt-get", "download", *known, cwd=folder)
         for file in folder.glob("*.deb"):
             run("dpkg-deb", "--extract", file, folder)
 
