@@ -14,7 +14,13 @@ trap 'ended=yes' TERM
 srun ranksnap run --restore --checkpoint-on TERM,USR1 -- "$@"
 code=$?
 
-if [ $code -eq 75 ] && [ -z "$ended" ]; then
+# From 24.05 on, Slurm requeues a job that ends in its grace time. Asked as well, it would run it again at its real end.
+slurm_requeues() {
+    [ "$(scontrol --version | grep -oE '[0-9]+' | head -n 1)" -ge 24 ] &&
+        scontrol show job "$SLURM_JOB_ID" | grep -q ' PreemptTime=[0-9]'
+}
+
+if [ $code -eq 75 ] && [ -z "$ended" ] && ! slurm_requeues; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit $code

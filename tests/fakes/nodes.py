@@ -144,7 +144,7 @@ async def simulated_job(cluster, job, size):
         workers.append(
             worker := node_worker(client, own, activities.Node(own, store, None, Renewals(client)))
         )
-        async with await asyncio.start_unix_server(keeper.serve, sock=keepers.listen(folder)):
+        async with await asyncio.start_server(keeper.serve, sock=keepers.listen(folder)):
             await worker.run()
 
     async def watch_leases():
