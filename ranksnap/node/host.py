@@ -14,13 +14,13 @@ import psutil
 
 from ranksnap import paths
 from ranksnap.model.errors import Refused
-from ranksnap.model.gpu import GpuUse
+from ranksnap.model.gpu import GpuUse, plan_devices
 from ranksnap.model.host import Address, Footprint, Host
 from ranksnap.model.placement import move_addresses
 from ranksnap.model.steps import Target, TargetChecked
 from ranksnap.node import files, tcp
 from ranksnap.node.caller import Caller
-from ranksnap.node.gpu import local_gpus, plan_devices
+from ranksnap.node.gpu import local_gpus
 from ranksnap.node.image import Image
 from ranksnap.node.rdma import local_devices
 from ranksnap.settings import Settings

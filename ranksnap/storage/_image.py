@@ -47,12 +47,11 @@ def survey(root: Path) -> tuple[list[str], list[File]]:
         for folder in folders:
             for entry in sorted(os.listdir(root / folder)):
                 name = os.path.join(folder, entry)
-                if stat.S_ISDIR((root / name).lstat().st_mode):
+                status = (path := root / name).lstat()
+                if stat.S_ISDIR(status.st_mode):
                     folders.append(name)
                 else:
-                    path = _place(root, name)
-                    status = _regular(path, path.lstat())
-                    files.append(File(name, status.st_size, path, _identity(status)))
+                    files.append(File(name, _regular(path, status).st_size, path, _identity(status)))
     return folders[1:], files
 
 
@@ -67,8 +66,7 @@ def make_folders(root: Path, folders: list[str]) -> None:
 
 def make_file(root: Path, name: str, size: int) -> tuple[File, bool]:
     """Also says whether the file already had contents, which are kept."""
-    with local_errors(root / name):
-        path = _place(root, name)
+    with local_errors(path := root / name):
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
         try:
             status = _regular(path, os.fstat(descriptor))
@@ -102,12 +100,6 @@ def write_all(descriptor: int, data: bytes | memoryview, offset: int) -> None:
     while view:
         count = os.pwrite(descriptor, view, offset)
         view, offset = view[count:], offset + count
-
-
-def _place(root: Path, name: str) -> Path:
-    """Only the keeper makes entries at the top, so only there is a link followed, and only one."""
-    path = root / name
-    return root / path.readlink() if "/" not in name and path.is_symlink() else path
 
 
 def _regular(path: Path, status: os.stat_result) -> os.stat_result:

@@ -6,8 +6,8 @@ import psutil
 import pytest
 
 from ranksnap.model.errors import NotQuiet, RankLost, StepError
-from ranksnap.model.gpu import GpuUse
-from ranksnap.node.gpu import Gpus, Staging, local_gpus, plan_devices, traces
+from ranksnap.model.gpu import GpuUse, plan_devices
+from ranksnap.node.gpu import Gpus, Staging, local_gpus, traces
 from tests.cluster import wait_until
 from tests.fakes.gpu import GPUS, FakeGpu
 from tests.gpu.ranks import Ranks

@@ -160,22 +160,12 @@ async def test_a_download_keeps_what_is_right_and_mends_the_rest(store, backend,
 
 
 @folder_only
-async def test_a_link_at_the_top_is_read_and_written_through(store, image):
-    elsewhere, source, target = image({"out": noise(MIB)}), image({}), image({})
-    (source / "staging").symlink_to(elsewhere / "out")
-    (target / "staging").symlink_to(elsewhere / "in")
-    await store.download(await store.upload("a", source), target)
-    assert (elsewhere / "in").read_bytes() == noise(MIB)
-
-
-@folder_only
-@pytest.mark.parametrize("kind", ["nested link", "link to a link", "link to a folder", "fifo"])
+@pytest.mark.parametrize("kind", ["nested link", "link", "link to a folder", "fifo"])
 async def test_only_regular_files_are_uploaded(store, image, kind):
     other, source = image({"private": b"secret"}), image({"shm/file": b""})
-    (other / "link").symlink_to(other / "private")
     {
         "nested link": lambda: (source / "shm/x").symlink_to(other / "private"),
-        "link to a link": lambda: (source / "x").symlink_to(other / "link"),
+        "link": lambda: (source / "x").symlink_to(other / "private"),
         "link to a folder": lambda: (source / "x").symlink_to(other),
         "fifo": lambda: os.mkfifo(source / "x"),
     }[kind]()
@@ -185,7 +175,7 @@ async def test_only_regular_files_are_uploaded(store, image, kind):
 
 @folder_only
 @pytest.mark.parametrize("link", ["shm", "shm/file"])
-async def test_a_download_follows_no_other_link(store, image, link):
+async def test_a_download_follows_no_link(store, image, link):
     tree = await store.upload("a", image({"shm/file": b"new"}))
     other, target = image({"shm/file": b"old"}), image({})
     (target / link).parent.mkdir(exist_ok=True)

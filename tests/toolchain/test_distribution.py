@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
+from ranksnap.toolchain import apt
 from ranksnap.toolchain.commands import run
 
 CHECKOUT = Path(__file__).parents[2]
@@ -26,6 +27,7 @@ def wheel(source):
 
 
 def git_url(source):
+    apt.install(["git"], print)
     run("git", "init", cwd=source)
     run("git", "add", ".", cwd=source)
     run("git", "-c", "user.name=test", "-c", "user.email=", "commit", "--message=test", cwd=source)

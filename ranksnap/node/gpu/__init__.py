@@ -1,9 +1,8 @@
 """Moving a job's processes through the CUDA checkpoint states, and finding out whether that can work."""
 
-from ranksnap.model.gpu import plan_devices
 from ranksnap.node.gpu.environment import job_environment
 from ranksnap.node.gpu.staging import Staging
 from ranksnap.node.gpu.states import Gpus
 from ranksnap.node.gpu.survey import local_gpus
 
-__all__ = ["Gpus", "Staging", "job_environment", "local_gpus", "plan_devices"]
+__all__ = ["Gpus", "Staging", "job_environment", "local_gpus"]

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from ranksnap import paths
 from ranksnap.model.errors import Refused
 from ranksnap.model.gpu import Gpu, GpuUse
 from ranksnap.model.process import Process
@@ -14,9 +13,9 @@ from ranksnap.node.gpu.parallel import on_each
 _INVENTORY_SECONDS = 60.0
 
 
-def local_gpus(tools: Path | None = None) -> GpuUse:
+def local_gpus(tools: Path) -> GpuUse:
     """The node's GPUs and driver. `capture` is None, and `problems` says why, if it cannot save them."""
-    return _inspect(Driver(tools or paths.tools(), _INVENTORY_SECONDS))[0]
+    return _inspect(Driver(tools, _INVENTORY_SECONDS))[0]
 
 
 def _inspect(driver: Driver) -> tuple[GpuUse, Inventory]:
