@@ -1,3 +1,4 @@
+# Every plugin has a CR_PLUGIN_DESC. Without -Bsymbolic, these hooks would land in that of one that is preloaded.
 CFLAGS ?= -O2 -g
 
 ifeq ($(and $(OUT),$(CRIU_SRC)),)
@@ -6,5 +7,5 @@ endif
 
 $(OUT)/plugins/ranksnap_uverbs.so: plugin.c
 	@mkdir -p $(@D)
-	$(CC) -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Werror -fPIC -shared -idirafter $(CRIU_SRC)/criu/include \
+	$(CC) -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Werror -fPIC -shared -Wl,-Bsymbolic -idirafter $(CRIU_SRC)/criu/include \
 		$(CFLAGS) $(LDFLAGS) -o $@ $<
