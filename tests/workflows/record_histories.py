@@ -8,17 +8,25 @@ import asyncio
 import gzip
 import json
 import shutil
+import socket
 import sys
 from pathlib import Path
 
 from temporalio.client import Client
 
 from ranksnap import paths
+from ranksnap.model.retention import NewPolicy
+from ranksnap.workflows.fan_out import BATCH
+from tests.bench.scale import checkpoint, history_lengths
+from tests.cluster import wait_until
 from tests.exchange import LabJob
+from tests.fakes.nodes import simulated_job
 from tests.workflows.rig import Rig
 
 HISTORIES = Path(__file__).with_name("histories")
 HOME = Path("/var/tmp/ranksnap-histories")
+_NAMED = ("checkpoint", "restore", "migrate", "kill", "fan-out")
+"""Of any other kind of workflow, the newest is kept."""
 
 
 def operate(rig):
@@ -42,22 +50,51 @@ def operate(rig):
     return {f"{job.name}/{operation.id}": name for name, operation in done.items()}
 
 
+def trigger(rig):
+    """The workflows that no operator starts."""
+    rig.jobs.append(job := LabJob(cluster := rig.cluster))
+    run = f"lab exec n1 -- ranksnap run --job {job.name} --restore --checkpoint-on TERM".split()
+    with cluster.spawn(*run, "--every", "2s", "--keep", 1, "--", "sleep", "600", cwd="/") as first:
+        wait_until(lambda: len(list(job.api.operations(job.name, "succeeded"))) >= 2, "two turns")
+        first.terminate()
+    with cluster.spawn(*run, "--", "sleep", "600", cwd="/"):
+        wait_until(lambda: job.api.job(job.name).live and not job.api.job(job.name).operation, "the restore")
+        job.do("kill")
+    job.api.set_policy(job.name, NewPolicy(keep_last=1))
+    job.api.run_retention(job.name)
+    job.api.nodes()
+    remote = ("python3", "-m", "ranksnap.cli.mpirun", "n2", "true")
+    spreading = ("env", "RANKSNAP_MPIRUN=launched\n2", *remote)
+    cluster.exec("n1", "ranksnap", "run", "--job", "launched", "--nodes", 2, "--", *spreading, cwd="/")
+
+
+async def fan_out(cluster):
+    async with simulated_job(cluster, "wide", BATCH + 1) as keepers:
+        keepers[0].fails = "dump"
+        failed = await asyncio.to_thread(checkpoint, cluster, "wide")
+    first = min(child for child in await history_lengths(cluster, failed) if "/dump-" in child)
+    return {first: "fan-out"}
+
+
 def anonymous(history):
     """Without the tracebacks and process names of the machine that recorded it."""
 
     def drop(fields):
         return {name: value for name, value in fields.items() if name not in ("stackTrace", "identity")}
 
-    return json.dumps(json.loads(history, object_hook=drop))
+    return json.dumps(json.loads(history, object_hook=drop)).replace(f"@{socket.gethostname()}-", "@host-")
 
 
 async def save(address, names, prefix):
     client = await Client.connect(address)
+    kinds = {path.name.partition("-")[2] for path in HISTORIES.glob(f"{prefix}-*")}
     async for workflow in client.list_workflows():
-        file = HISTORIES / f"{prefix}-{names.get(workflow.id, workflow.workflow_type)}.json.gz"
-        if not file.exists():
+        name = f"{names.get(workflow.id, workflow.workflow_type)}.json.gz"
+        wanted = workflow.id in names or workflow.workflow_type not in _NAMED
+        if wanted and name not in kinds:
+            kinds.add(name)
             history = await client.get_workflow_handle(workflow.id, run_id=workflow.run_id).fetch_history()
-            file.write_bytes(gzip.compress(anonymous(history.to_json()).encode()))
+            (HISTORIES / f"{prefix}-{name}").write_bytes(gzip.compress(anonymous(history.to_json()).encode()))
 
 
 if __name__ == "__main__":
@@ -65,7 +102,9 @@ if __name__ == "__main__":
     rig = Rig(HOME, paths.tools())
     try:
         rig.cluster.up("--nodes", 2)
-        asyncio.run(save(rig.cluster.services.endpoints.temporal, operate(rig), sys.argv[1]))
+        names = operate(rig) | asyncio.run(fan_out(rig.cluster))
+        trigger(rig)
+        asyncio.run(save(rig.cluster.services.endpoints.temporal, names, sys.argv[1]))
     finally:
         rig.cluster.down()
         shutil.rmtree(HOME)

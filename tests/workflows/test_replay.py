@@ -1,6 +1,7 @@
 """Workflows that were started by an earlier release still run. `record_histories.py` adds to them."""
 
 import gzip
+import json
 
 import pytest
 from temporalio import workflow
@@ -27,6 +28,12 @@ async def replay(file):
 @pytest.mark.parametrize("file", sorted(HISTORIES.iterdir()), ids=lambda file: file.name)
 async def test_a_recorded_history_replays(file):
     await replay(file)
+
+
+def test_every_kind_of_workflow_has_a_history():
+    firsts = (json.loads(gzip.decompress(file.read_bytes()))["events"][0] for file in HISTORIES.iterdir())
+    recorded = {first["workflowExecutionStartedEventAttributes"]["workflowType"]["name"] for first in firsts}
+    assert recorded == {workflow._Definition.must_from_class(kind).name for kind in WORKFLOWS}
 
 
 async def test_a_change_to_the_order_of_steps_is_caught(monkeypatch):
