@@ -51,6 +51,9 @@ from ranksnap.storage import Store
 
 R = TypeVar("R", bound=Record)
 
+_MOST_SEARCHERS = 32
+"""If every node of a larger job listed the store's images, the work would grow as the square of its size."""
+
 
 class Node:
     def __init__(self, settings: Settings, store: Store, agent: Agent, renewals: Renewals) -> None:
@@ -102,15 +105,16 @@ class Node:
         if order.paused:
             await self._demand_lease(call)
         footprint = await asyncio.to_thread(saved_footprint, paths.tools(), image)
+        stay = (folder := JobFolder.of(call.keeper)).stay()
+        like = folder.last_image() if stay.size > _MOST_SEARCHERS else None
         async with transfer_progress(node) as progress:
             tree = await self._store.upload(
-                attempt.operation, image.folder, progress, job=attempt.job, node=node
+                attempt.operation, image.folder, progress, job=attempt.job, node=node, like=like
             )
         if order.paused:
             await self._demand_lease(call)
         note = f"{tree.stored_bytes:,} of {tree.size:,} bytes were new"
-        index = JobFolder.of(call.keeper).stay().index
-        saved = NodeImage(node=node, tree=tree, footprint=footprint, index=index)
+        saved = NodeImage(node=node, tree=tree, footprint=footprint, index=stay.index)
         return Uploaded(image=saved, closing=image.read().closing, note=note)
 
     @durable
@@ -121,6 +125,7 @@ class Node:
     async def retire_image(self, call: Call, tree: Tree) -> Done:
         """After a checkpoint or a restore that has succeeded."""
         image = Image.of(call.attempt)
+        JobFolder.of(call.keeper).write_last_image(tree)
         if self._settings.keep_warm_seconds:
             await asyncio.to_thread(warm.keep, image, tree)
         await asyncio.to_thread(image.remove)

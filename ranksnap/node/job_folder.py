@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 from ranksnap import paths
 from ranksnap.model.events import NewEvent, NodeLeft
 from ranksnap.model.job import Departure
+from ranksnap.model.manifest import Tree
 from ranksnap.model.record import Record
 
 KEPT_DAYS = 30
@@ -96,6 +98,17 @@ class JobFolder:
             return NewEvent.model_validate_json((self.path / "departure.json").read_bytes())
         except FileNotFoundError:
             return None
+
+    def write_last_image(self, tree: Tree) -> None:
+        with suppress(OSError):  # Without it, the next upload only sends more.
+            self._write("image.json", tree)
+
+    def last_image(self) -> list[Tree]:
+        """What this stay last saved, or was restored from, if anything."""
+        try:
+            return [Tree.model_validate_json((self.path / "image.json").read_bytes())]
+        except (OSError, ValueError):
+            return []
 
     def _write(self, name: str, record: Record) -> None:
         draft = self.path / f"{name}.new"

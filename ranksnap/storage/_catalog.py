@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -33,9 +33,12 @@ class Catalog:
         self.packs: list[tuple[str, int]] = []
         self.places: dict[bytes, bytes] = {}
 
-    async def borrow(self, job: str, node: str) -> None:
+    async def borrow(self, job: str, node: str, among: Sequence[str] | None) -> None:
         """Learn the trees that are most likely to be like this one. `_retention` says why this is safe."""
-        lenders = await self._lenders(job, node)
+        if among is None:
+            lenders = await self._search(job, node)
+        else:
+            lenders = [index for tree in among[:_MAX_LENDERS] if (index := await self._read(tree))]
         if not lenders:
             return
         await self.hold(key for index in lenders for key, _ in index.packs)
@@ -78,7 +81,7 @@ class Catalog:
         place = self.places.get(digest)
         return PLACE.unpack(place)[0] if place else None
 
-    async def _lenders(self, job: str, node: str) -> list[Index]:
+    async def _search(self, job: str, node: str) -> list[Index]:
         offers: list[tuple[bool, bool, float, Offer]] = [
             (offer.job == job, offer.node == node, item.modified.timestamp(), offer)
             for item in await self._objects.under(_layout.CHECKPOINTS)
@@ -92,13 +95,17 @@ class Catalog:
             # A node's older trees add little to its newest. Unnamed nodes cannot be told apart.
             if (offer.job, offer.node) in seen and offer.node != _layout.tag(""):
                 continue
-            data = await self._objects.get(_layout.tree(offer.tree))
-            try:
-                lenders.append(await asyncio.to_thread(_index.decode, data, offer.tree))
-            except StepError:
-                continue  # Being written, being deleted or damaged: it only saves nothing.
-            seen.add((offer.job, offer.node))
+            if index := await self._read(offer.tree):
+                lenders.append(index)
+                seen.add((offer.job, offer.node))
         return lenders
+
+    async def _read(self, tree: str) -> Index | None:
+        data = await self._objects.get(_layout.tree(tree))
+        try:
+            return await asyncio.to_thread(_index.decode, data, tree)
+        except StepError:
+            return None  # Being written, being deleted or damaged: it only saves nothing.
 
     def _learn(self, index: Index, damage_marks: set[str]) -> None:
         extents = index.extents

@@ -4,7 +4,7 @@ import asyncio
 import mmap
 import random
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -22,14 +22,20 @@ _ORIGIN = struct.Struct("<32sIQI")
 
 
 async def upload(
-    objects: Objects, checkpoint: str, folder: Path, job: str, node: str, progress: Callable[[int], None]
+    objects: Objects,
+    checkpoint: str,
+    folder: Path,
+    job: str,
+    node: str,
+    like: Sequence[Tree] | None,
+    progress: Callable[[int], None],
 ) -> Tree:
     await _retention.refuse_if_dropped(objects, checkpoint)
     job, node = _layout.tag(job), _layout.tag(node)
     catalog = Catalog(objects, checkpoint)
     async with _tasks.threads() as threads:
         folders, files = await threads.run(_image.survey, folder)
-        await catalog.borrow(job, node)
+        await catalog.borrow(job, node, None if like is None else [tree.digest for tree in like])
         sender = _Sender(objects, checkpoint, catalog, threads, progress)
         await sender.send(list(_cutting.sources(files)))
         index = await threads.run(sender.index, folders, files)

@@ -3,7 +3,7 @@
 import asyncio
 import importlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -33,16 +33,18 @@ class Store:
         *,
         job: str = "",
         node: str = "",
+        like: Sequence[Tree] | None = None,
     ) -> Tree:
         """Store one node's image. A repeat sends only what has not arrived yet.
 
         `progress` is called on the event loop with the bytes of the image that are done so far.
-        `job` and `node` lead to the earlier images that this one is most like.
+        `job` and `node` lead to the earlier images that this one is most like, by a listing of all.
+        `like` names those images instead, and then nothing is listed.
         """
         await _load("_upload")
         from ranksnap.storage._upload import upload
 
-        return await upload(self._objects, checkpoint, folder, job, node, progress or _ignore)
+        return await upload(self._objects, checkpoint, folder, job, node, like, progress or _ignore)
 
     async def download(
         self,

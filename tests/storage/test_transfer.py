@@ -129,6 +129,19 @@ async def test_a_node_finds_its_own_last_image_among_many(store, image):
     assert (await store.upload("b", own, job="job", node="n0")).stored_bytes < PAGE
 
 
+@folder_only
+async def test_an_upload_that_is_told_its_like_borrows_from_no_other_image(store, image, restores):
+    source = image({"pages.img": noise(MIB)})
+    first = await store.upload("a", source)
+    assert (await store.upload("b", source, like=[first])).stored_bytes < PAGE
+    assert (await store.upload("c", source, like=[])).stored_bytes > MIB
+
+    for checkpoint in "ab":
+        await store.drop(checkpoint)
+    await store.collect()
+    assert await restores(store, await store.upload("d", source, like=[first]), source)
+
+
 async def test_a_cancelled_upload_resumes(store, backend, image, restores):
     source = image({"pages.img": noise(160 * MIB)})
     upload = asyncio.create_task(store.upload("a", source, lambda done: done > 30 * MIB and upload.cancel()))
