@@ -6,9 +6,11 @@ and a server all work, so the loss of any of them lets the lease run out.
 
 import asyncio
 import logging
+import random
 import time
 from datetime import timedelta
 
+from temporalio import activity
 from temporalio.client import Client, WorkflowQueryFailedError, WorkflowQueryRejectedError
 from temporalio.common import QueryRejectCondition
 from temporalio.service import RPCError
@@ -21,7 +23,9 @@ from ranksnap.node.keeper_protocol import LeaseState
 log = logging.getLogger(__name__)
 
 HOLDING_QUERY = "holding"
-_RENEWALS_PER_LEASE = 5
+_SOON = 0.2
+_SPREAD = (0.35, 0.55)
+"""Parts of a lease. One workflow answers all of a large job's nodes, so they ask late, and not together."""
 
 
 class Renewals:
@@ -33,16 +37,17 @@ class Renewals:
         """Called for each step, which renews the lease by itself. So a run of short steps needs no query."""
         if earlier := self._tasks.get(call):
             earlier.cancel()
-        self._tasks[call] = task = asyncio.create_task(self._renew(call))
+        self._tasks[call] = task = asyncio.create_task(self._renew(call, activity.info().workflow_id))
         task.add_done_callback(lambda _: self._tasks.get(call) is task and self._tasks.pop(call))
 
-    async def _renew(self, call: Call) -> None:
+    async def _renew(self, call: Call, caller: str | None) -> None:
         attempt = call.attempt
         lease = attempt.limits.lease_seconds
         workflow = self._client.get_workflow_handle(workflow_id(attempt.job, attempt.operation))
-        heard = time.monotonic()
-        while time.monotonic() - heard < 2 * lease:
-            await asyncio.sleep(lease / _RENEWALS_PER_LEASE)
+        heard, fanned_out = time.monotonic(), caller != workflow.id
+        while (silence := time.monotonic() - heard) < 2 * lease:
+            at_ease = fanned_out and silence < lease * _SOON
+            await asyncio.sleep(lease * (random.uniform(*_SPREAD) if at_ease else _SOON))
             try:
                 holding = await workflow.query(
                     HOLDING_QUERY,

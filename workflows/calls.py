@@ -1,7 +1,7 @@
 """How a workflow calls an activity: its queue, its deadlines, and what its failure means."""
 
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -21,6 +21,7 @@ R = TypeVar("R")
 NodeStep = Callable[[Node, Call, A], Coroutine[Any, Any, R]]
 
 _SERVER_HEARTBEAT = timedelta(seconds=10)
+_LOST_TASK_SECONDS = 6.0
 
 
 class Cancelled(StepError):
@@ -36,6 +37,8 @@ class Patience:
     to_finish: float
     tries: int = 1
     in_all: float | None = None
+    in_silence: float | None = None
+    """By default, a lease."""
 
     @classmethod
     def step(cls, limits: Limits) -> "Patience":
@@ -52,6 +55,13 @@ class Patience:
         """Long enough for a restarted agent to confirm what the node's lease has done meanwhile."""
         return cls(max(4 * limits.lease_seconds, 30), limits.step_seconds, tries=3)
 
+    def in_a_crowd(self, limits: Limits) -> "Patience":
+        """A busy Temporal loses the odd task on its way to a node, which must not fail a thousand others."""
+        if self.tries != 1:
+            return self
+        silence = min(limits.lease_seconds, _LOST_TASK_SECONDS)
+        return replace(self, tries=3, in_all=self.to_start + self.to_finish, in_silence=silence)
+
 
 def _retries(tries: int) -> RetryPolicy:
     return RetryPolicy(maximum_attempts=tries, maximum_interval=timedelta(seconds=10))
@@ -66,7 +76,7 @@ async def on_node(node: str, step: NodeStep[A, R], call: Call, argument: A, pati
             schedule_to_start_timeout=timedelta(seconds=patience.to_start),
             start_to_close_timeout=timedelta(seconds=patience.to_finish),
             schedule_to_close_timeout=timedelta(seconds=patience.in_all) if patience.in_all else None,
-            heartbeat_timeout=timedelta(seconds=call.attempt.limits.lease_seconds),
+            heartbeat_timeout=timedelta(seconds=patience.in_silence or call.attempt.limits.lease_seconds),
             retry_policy=_retries(patience.tries),
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
             summary=f"{step_name(step)} on {node}",

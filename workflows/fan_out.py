@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 from typing import Any, Generic, TypeVar, get_type_hints
 
 from temporalio import workflow
@@ -28,6 +29,8 @@ R = TypeVar("R")
 
 BATCH = 32
 """A workflow task's commands are one message to Temporal, which takes 4 MiB: this many inline payloads."""
+_STARTS_AT_ONCE = 4
+"""The next children wait for Temporal's answer, so a step's tasks come no faster than it takes them."""
 _EARLY_SIGNAL = "early-results"
 _QUIET_SECONDS = 1.0
 
@@ -120,7 +123,8 @@ class FanOutWorkflow:
     async def _call(self, batch: Batch, order: Order) -> None:
         step = getattr(Node, batch.step.replace("-", "_"))
         call, argument = Call(attempt=batch.attempt, keeper=order.keeper), batch.arguments[order.argument]
-        end = await call_directly(self._board, order.node, step, call, argument, batch.patience)
+        patience = batch.patience.in_a_crowd(batch.attempt.limits)
+        end = await call_directly(self._board, order.node, step, call, argument, patience)
         outcome: dict[str, Any] = {"result": end.result}
         if isinstance(end.result, RanksnapError):
             outcome = {"error": (type(end.result).__name__, str(end.result))}
@@ -148,8 +152,11 @@ class FanOut:
         self._parcels: dict[tuple[str, Attempt, Patience], _Parcel] = {}
         self._answers: dict[int, asyncio.Future[Answer]] = {}
         self._senders: set[asyncio.Task[None]] = set()
-        self._starting = asyncio.Semaphore(BATCH)
         workflow.set_signal_handler(_EARLY_SIGNAL, self._take)
+
+    @cached_property
+    def _starting(self) -> asyncio.Semaphore:
+        return asyncio.Semaphore(_STARTS_AT_ONCE if workflow.patched("paced-fan-out") else BATCH)
 
     async def call(
         self, node: str, step: NodeStep[A, R], call: Call, argument: A, patience: Patience

@@ -7,9 +7,14 @@ import time
 
 import psutil
 from temporalio.client import Client
+from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 
+from ranksnap.activities.connection import connect
 from ranksnap.api import schemas
 from ranksnap.api.client import Client as Api
+from ranksnap.settings import Settings
+from ranksnap.storage import Store
+from ranksnap.workflows.worker import WORKFLOWS
 from tests.cluster import Cluster
 from tests.fakes.nodes import simulated_job
 
@@ -17,11 +22,11 @@ LEASE_SECONDS = 60
 """One barrier of 1,024 nodes takes longer than the default lease when all of them share a few cores."""
 
 
-def checkpoint(cluster, job):
+def checkpoint(cluster, job, **options):
     endpoints = cluster.services.endpoints
     api = Api(endpoints.api, endpoints.token)
     try:
-        operation = api.checkpoint(job, schemas.NewCheckpoint())
+        operation = api.checkpoint(job, schemas.NewCheckpoint(**options))
         while operation.state == "running":
             operation = api.wait(operation.id)
         return operation
@@ -41,6 +46,17 @@ async def history_lengths(cluster, operation):
     return lengths
 
 
+async def _replay(cluster, operation):
+    """As another server would have to, if it took over."""
+    settings = Settings(temporal=cluster.services.endpoints.temporal)
+    client = await connect(settings, Store(cluster.services.store))
+    history = await client.get_workflow_handle(f"{operation.job}/{operation.id}").fetch_history()
+    replayer = Replayer(
+        workflows=WORKFLOWS, data_converter=client.data_converter, workflow_runner=UnsandboxedWorkflowRunner()
+    )
+    await replayer.replay_workflow(history)
+
+
 def _cpu_seconds(cluster):
     pids = {"nodes": None, **cluster.services.pids()}
     return {
@@ -58,19 +74,23 @@ async def _timed(cluster, job, keepers):
         "pause_seconds": round(operation.pause_seconds or 0, 1),
         "cpu_seconds": {name: round(now - before[name], 1) for name, now in _cpu_seconds(cluster).items()},
         "lease_renewals": sum(keeper.asked["renew"] for keeper in keepers) - renewals,
+        "leases_lost": sum(keeper.lapses for keeper in keepers),
         "nodes_left_paused": sum(keeper.lease.holding for keeper in keepers),
     }
     lengths = await history_lengths(cluster, operation)
     figures |= {"workflows": len(lengths), "longest_history": max(lengths.values())}
+    await _replay(cluster, operation)
     print(job, figures, operation.error or "", file=sys.stderr, flush=True)
     return figures
 
 
 async def _measure(cluster, size, roll_back):
     async with simulated_job(cluster, job := f"sim{size}", size) as keepers:
+        await asyncio.to_thread(checkpoint, cluster, job, dry_run=True)  # until every queue is polled
         figures = {"checkpoint": await _timed(cluster, job, keepers)}
         if roll_back:
-            keepers[size // 2].fails = "dump"
+            # So late that every other node has had to renew its lease.
+            keepers[size // 2].fails, keepers[size // 2].dump_seconds = "dump", LEASE_SECONDS
             figures["one_node_fails"] = await _timed(cluster, job, keepers)
     return figures
 

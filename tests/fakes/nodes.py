@@ -53,11 +53,24 @@ class SimulatedKeeper:
         self.undone = []
         self.fails = None
         """The step that it fails."""
+        self.loses = None
+        """The step that it leaves unanswered, once."""
+        self.dump_seconds = 0
+        self._memory = os.urandom(4096)
+        self.lapses = 0
+        """How often its lease ran out."""
 
     async def serve(self, reader, writer):
         _, size = wire.HEADER.unpack(await reader.readexactly(wire.HEADER.size))
         request = Request.model_validate_json(await reader.readexactly(size))
         self.asked[request.verb] += 1
+        if request.verb == self.loses:
+            self.loses = None
+            await reader.read()
+            writer.close()
+            return
+        if request.verb == "dump":
+            await asyncio.sleep(self.dump_seconds)
         try:
             reply = Reply(result=self._answer(request).model_dump(mode="json"))
         except RanksnapError as error:
@@ -105,7 +118,7 @@ class SimulatedKeeper:
 
     def _dump(self, image):
         image.create()
-        (image.criu / "pages-1.img").write_bytes(os.urandom(4096))
+        (image.criu / "pages-1.img").write_bytes(self._memory)
         image.write(SavedJob(footprint=self._footprint, **_origin()))
 
 
@@ -151,7 +164,9 @@ async def simulated_job(cluster, job, size):
         while True:
             await asyncio.sleep(1)
             for keeper in all_keepers:
+                held = keeper.lease.holding
                 keeper.lease.tick()
+                keeper.lapses += held and not keeper.lease.holding
 
     async with AsyncExitStack() as stack:
         stack.enter_context(patch.object(paths, "node_dir", _node_dir.get))

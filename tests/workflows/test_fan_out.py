@@ -1,7 +1,12 @@
 """A job with more nodes than one workflow calls by itself. The nodes are simulated."""
 
 import asyncio
+from pathlib import Path
 
+from temporalio import activity
+
+from ranksnap.activities import durable
+from ranksnap.storage._catalog import Catalog
 from ranksnap.workflows.fan_out import BATCH
 from tests.bench.scale import checkpoint, history_lengths
 from tests.fakes.nodes import simulated_job
@@ -23,3 +28,29 @@ async def test_it_is_saved_through_child_workflows_and_rolled_back_when_one_node
         assert (failed.state, failed.error) == ("rolled_back", "dump failed on wide-5: an injected fault")
         for keeper in keepers:
             assert keeper.undone[-3:] == ["cuda_checkpoint", "drain", "quiesce"] and not keeper.lease.holding
+
+
+async def test_a_lost_task_is_sent_again_and_no_upload_lists_the_store(new_cluster, monkeypatch):
+    cluster, beat, searches = new_cluster(), durable._beat, []
+    cluster.services.start("temporal", "postgres", "server")
+
+    async def silent_when_lost():
+        if (activity.info().activity_type, activity.info().attempt) != ("drain", 1):
+            await beat()
+
+    async def search(*asked):
+        searches.append(asked)
+        return []
+
+    monkeypatch.setattr(durable, "_beat", silent_when_lost)
+    monkeypatch.setattr(Catalog, "_search", search)
+    async with simulated_job(cluster, "wide", BATCH + 1) as keepers:
+        first = await asyncio.to_thread(checkpoint, cluster, "wide")
+        keepers[5].loses = "drain"
+        second = await asyncio.to_thread(checkpoint, cluster, "wide")
+    assert (first.state, second.state) == ("succeeded", "succeeded"), second.error
+    assert keepers[5].asked["drain"] == 3
+    assert any(keeper.asked["renew"] for keeper in keepers), "the others waited, and renewed their leases"
+    assert not searches
+    packs = Path(cluster.services.store, "packs")
+    assert [folder.name for folder in packs.iterdir()] == [first.id], "each node found its own last image"
