@@ -148,9 +148,12 @@ class Services:
             "port": port_of(endpoints.temporal),
             "ui-port": port_of(endpoints.temporal_ui),
             "namespace": self.environment.get("RANKSNAP_TEMPORAL_NAMESPACE") or "default",
-            # One write to disk for each transaction, where the default journal makes several.
-            "sqlite-pragma": "journal_mode=WAL",
         }
         flags = [f"--{key}={value}" for key, value in options.items()]
+        # Otherwise each step of a pause would wait for a sync of the disk that CRIU is filling.
+        flags += ["--sqlite-pragma=journal_mode=WAL", "--sqlite-pragma=synchronous=NORMAL"]
+        # A node's queue has one poller, which a task in another partition can miss for a minute.
+        for use in ("Read", "Write"):
+            flags.append(f"--dynamic-config-value=matching.numTaskqueue{use}Partitions=1")
         argv = [str(programs.temporal(self._say)), "server", "start-dev", *flags]
         Daemon(self.home, "temporal").start(argv, {"HOME": str(folder)})

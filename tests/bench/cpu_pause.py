@@ -54,16 +54,22 @@ def ranksnap(lab, gib):
     }
 
 
+def both(lab, gib, repeat):
+    """Each goes first in turn, since the second finds the disk still busy."""
+    if repeat % 2:
+        return ranksnap(lab, gib) | {"bare criu dump": bare(lab, gib)}
+    return {"bare criu dump": bare(lab, gib)} | ranksnap(lab, gib)
+
+
 def measure(repeats):
     with tempfile.TemporaryDirectory() as home:
-        lab = Cluster(home)
+        lab, figures = Cluster(home), {}
         try:
             lab.up("--nodes", 2)
-            return {
-                name: medians(
-                    [{"bare criu dump": bare(lab, gib)} | ranksnap(lab, gib) for _ in range(repeats)]
-                )
-                for name, gib in SIZES.items()
-            }
+            for name, gib in SIZES.items():
+                runs = [both(lab, gib, repeat) for repeat in range(repeats)]
+                each = {kind: [round(run[kind], 2) for run in runs] for kind in ("bare criu dump", "pause")}
+                figures[name] = medians(runs) | {"each": each}
         finally:
             lab.down()
+    return figures
