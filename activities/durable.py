@@ -17,6 +17,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 HEARTBEAT_SECONDS = 1.0
+FAN_OUT = "fan-out"
 _progress: ContextVar[dict[str, int]] = ContextVar("progress")
 
 
@@ -55,7 +56,13 @@ def progress() -> Callable[[int], None]:
     return functools.partial(_progress.get().__setitem__, "bytes")
 
 
+def in_a_crowd() -> bool:
+    """Whether this is a step of a large job, whose nodes must each ask less of Temporal."""
+    return activity.info().workflow_type == FAN_OUT
+
+
 async def _beat() -> None:
+    timeout = activity.info().heartbeat_timeout
     while True:
-        await asyncio.sleep(HEARTBEAT_SECONDS)
+        await asyncio.sleep(timeout.total_seconds() / 3 if timeout and in_a_crowd() else HEARTBEAT_SECONDS)
         activity.heartbeat(_progress.get())

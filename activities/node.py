@@ -53,6 +53,7 @@ R = TypeVar("R", bound=Record)
 
 _MOST_SEARCHERS = 32
 """If every node of a larger job listed the store's images, the work would grow as the square of its size."""
+_LEAVE_NO_LEASE = ("preflight", "stage", "resume", "release")
 
 
 class Node:
@@ -258,9 +259,12 @@ class Node:
     async def _step(self, call: Call, verb: str, argument: Record | None, result: type[R]) -> R:
         self._renewals.keep(call)
         try:
-            return await keepers.ask(call.keeper, verb, result, call.attempt, argument)
+            answer = await keepers.ask(call.keeper, verb, result, call.attempt, argument)
         except keepers.KeeperGone as gone:
             raise _explain(self._departure(call, gone)) from None
+        if verb in _LEAVE_NO_LEASE:
+            self._renewals.drop(call)
+        return answer
 
     async def _criu_step(self, call: Call, verb: str, argument: Record, result: type[R]) -> R:
         log = JobFolder.of(call.keeper).criu_log
@@ -271,6 +275,7 @@ class Node:
         await self._step(call, "confirm", Nothing(), Done)
 
     async def _undo(self, call: Call, step: str, tables: IdTables) -> Revived:
+        self._renewals.drop(call)  # An undo closes the attempt, which is then never renewed.
         try:
             order = UndoOrder(step=step, tables=tables)
             return await keepers.ask(call.keeper, "undo", Revived, call.attempt, order)

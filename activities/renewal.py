@@ -10,11 +10,11 @@ import random
 import time
 from datetime import timedelta
 
-from temporalio import activity
 from temporalio.client import Client, WorkflowQueryFailedError, WorkflowQueryRejectedError
 from temporalio.common import QueryRejectCondition
 from temporalio.service import RPCError
 
+from ranksnap.activities.durable import in_a_crowd
 from ranksnap.model.ids import workflow_id
 from ranksnap.model.steps import Call
 from ranksnap.node import keepers
@@ -35,16 +35,19 @@ class Renewals:
 
     def keep(self, call: Call) -> None:
         """Called for each step, which renews the lease by itself. So a run of short steps needs no query."""
-        if earlier := self._tasks.get(call):
-            earlier.cancel()
-        self._tasks[call] = task = asyncio.create_task(self._renew(call, activity.info().workflow_id))
+        self.drop(call)
+        self._tasks[call] = task = asyncio.create_task(self._renew(call, in_a_crowd()))
         task.add_done_callback(lambda _: self._tasks.get(call) is task and self._tasks.pop(call))
 
-    async def _renew(self, call: Call, caller: str | None) -> None:
+    def drop(self, call: Call) -> None:
+        if task := self._tasks.pop(call, None):
+            task.cancel()
+
+    async def _renew(self, call: Call, fanned_out: bool) -> None:
         attempt = call.attempt
         lease = attempt.limits.lease_seconds
         workflow = self._client.get_workflow_handle(workflow_id(attempt.job, attempt.operation))
-        heard, fanned_out = time.monotonic(), caller != workflow.id
+        heard = time.monotonic()
         while (silence := time.monotonic() - heard) < 2 * lease:
             at_ease = fanned_out and silence < lease * _SOON
             await asyncio.sleep(lease * (random.uniform(*_SPREAD) if at_ease else _SOON))

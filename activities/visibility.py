@@ -13,7 +13,7 @@ from temporalio.client import Client
 from temporalio.common import SearchAttributeKey
 from temporalio.service import RPCError
 
-from ranksnap.activities.durable import progress
+from ranksnap.activities.durable import in_a_crowd, progress
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +29,7 @@ _KINDS = {key.name: IndexedValueType.INDEXED_VALUE_TYPE_KEYWORD for key in KEYWO
 
 _ANSWER = timedelta(seconds=3)
 _FIRST_REPORT_SECONDS = 2.0
+_FIRST_REPORT_IN_A_CROWD = 30.0
 
 
 async def register_attributes(client: Client) -> None:
@@ -68,7 +69,7 @@ async def transfer_progress(node: str) -> AsyncIterator[Callable[[int], None]]:
 
     async def report() -> None:
         handle = activity.client().get_workflow_handle(activity.info().workflow_id or "")
-        wait = _FIRST_REPORT_SECONDS
+        wait = _FIRST_REPORT_IN_A_CROWD if in_a_crowd() else _FIRST_REPORT_SECONDS
         while True:
             await asyncio.sleep(wait)
             wait *= 1.5

@@ -21,7 +21,7 @@ R = TypeVar("R")
 NodeStep = Callable[[Node, Call, A], Coroutine[Any, Any, R]]
 
 _SERVER_HEARTBEAT = timedelta(seconds=10)
-_LOST_TASK_SECONDS = 6.0
+_LOST_TASK_SECONDS = 9.0
 
 
 class Cancelled(StepError):

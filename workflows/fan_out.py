@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar, get_type_hints
 from temporalio import workflow
 from temporalio.exceptions import ChildWorkflowError, FailureError
 
-from ranksnap.activities.durable import step_name
+from ranksnap.activities.durable import FAN_OUT, step_name
 from ranksnap.activities.node import Node
 from ranksnap.model import errors
 from ranksnap.model.errors import RanksnapError, StepError
@@ -29,7 +29,7 @@ R = TypeVar("R")
 
 BATCH = 32
 """A workflow task's commands are one message to Temporal, which takes 4 MiB: this many inline payloads."""
-_STARTS_AT_ONCE = 4
+_STARTS_AT_ONCE = 2
 """The next children wait for Temporal's answer, so a step's tasks come no faster than it takes them."""
 _EARLY_SIGNAL = "early-results"
 _QUIET_SECONDS = 1.0
@@ -81,7 +81,7 @@ async def call_directly(
     return Ended(result, started, workflow.now())
 
 
-@workflow.defn(name="fan-out")
+@workflow.defn(name=FAN_OUT)
 class FanOutWorkflow:
     def __init__(self) -> None:
         self._board = Board()

@@ -53,8 +53,9 @@ async def serve(client: Client, ledger: Ledger, store: Store, settings: Settings
             ],
             # The sandbox imports the code anew for each run. Replayed histories guard determinism.
             workflow_runner=UnsandboxedWorkflowRunner(),
-            # So that another server takes over well within a lease.
-            sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
+            # So that another server takes over well within a lease. No shorter, since a query that waits
+            # this long is sent again with the whole history, and a large job's queries then snowball.
+            sticky_queue_schedule_to_start_timeout=timedelta(seconds=max(2, settings.lease_seconds / 4)),
         )
 
     async with asyncio.TaskGroup() as tasks:

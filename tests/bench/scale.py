@@ -4,6 +4,7 @@ import asyncio
 import sys
 import tempfile
 import time
+from operator import itemgetter
 
 import psutil
 from temporalio.client import Client
@@ -84,10 +85,14 @@ async def _timed(cluster, job, keepers):
     return figures
 
 
-async def _measure(cluster, size, roll_back):
+async def _measure(cluster, size, repeats, roll_back):
     async with simulated_job(cluster, job := f"sim{size}", size) as keepers:
         await asyncio.to_thread(checkpoint, cluster, job, dry_run=True)  # until every queue is polled
-        figures = {"checkpoint": await _timed(cluster, job, keepers)}
+        runs = sorted(
+            [await _timed(cluster, job, keepers) for _ in range(repeats)], key=itemgetter("seconds")
+        )
+        assert all(run["state"] == "succeeded" for run in runs), runs
+        figures = {"checkpoint": runs[len(runs) // 2], "each": [run["seconds"] for run in runs]}
         if roll_back:
             # So late that every other node has had to renew its lease.
             keepers[size // 2].fails, keepers[size // 2].dump_seconds = "dump", LEASE_SECONDS
@@ -95,15 +100,14 @@ async def _measure(cluster, size, roll_back):
     return figures
 
 
-def measure(_repeats, small=128, large=1024):
-    """Once, since each figure is the sum of thousands of calls."""
+def measure(repeats, small=128, large=1024):
     figures = {}
     for size in (small, large):
         with tempfile.TemporaryDirectory() as home:
             cluster = Cluster(home, lease_seconds=LEASE_SECONDS)
             try:
                 cluster.services.start("temporal", "postgres", "server")
-                figures[size] = asyncio.run(_measure(cluster, size, size == large))
+                figures[size] = asyncio.run(_measure(cluster, size, repeats, size == large))
             finally:
                 cluster.down()
     seconds = [figures[size]["checkpoint"]["seconds"] for size in (small, large)]

@@ -5,6 +5,7 @@ renewal. What is simulated is the job: its keeper has the real lease, but steps 
 """
 
 import asyncio
+import gc
 import os
 import resource
 import secrets
@@ -58,10 +59,14 @@ class SimulatedKeeper:
         self.dump_seconds = 0
         self._memory = os.urandom(4096)
         self.lapses = 0
-        """How often its lease ran out."""
+        """How often its lease ran out before any rollback reached it."""
 
     async def serve(self, reader, writer):
-        _, size = wire.HEADER.unpack(await reader.readexactly(wire.HEADER.size))
+        try:
+            _, size = wire.HEADER.unpack(await reader.readexactly(wire.HEADER.size))
+        except asyncio.IncompleteReadError:
+            writer.close()  # a renewal that the next step has cancelled
+            return
         request = Request.model_validate_json(await reader.readexactly(size))
         self.asked[request.verb] += 1
         if request.verb == self.loses:
@@ -166,7 +171,7 @@ async def simulated_job(cluster, job, size):
             for keeper in all_keepers:
                 held = keeper.lease.holding
                 keeper.lease.tick()
-                keeper.lapses += held and not keeper.lease.holding
+                keeper.lapses += held and not keeper.lease.holding and "ran out" in keeper.lease._closed
 
     async with AsyncExitStack() as stack:
         stack.enter_context(patch.object(paths, "node_dir", _node_dir.get))
@@ -180,6 +185,8 @@ async def simulated_job(cluster, job, size):
                 for ended in filter(asyncio.Task.done, nodes):
                     ended.result()
                 await asyncio.sleep(0.1)
+            gc.freeze()  # A real agent does not scan a thousand others' objects.
+            stack.callback(gc.unfreeze)
             yield all_keepers
         finally:
             for node in nodes:

@@ -48,6 +48,7 @@ async def test_a_lost_task_is_sent_again_and_no_upload_lists_the_store(new_clust
         first = await asyncio.to_thread(checkpoint, cluster, "wide")
         keepers[5].loses = "drain"
         second = await asyncio.to_thread(checkpoint, cluster, "wide")
+        assert not [task for task in asyncio.all_tasks() if task.get_coro().__name__ == "_renew"]
     assert (first.state, second.state) == ("succeeded", "succeeded"), second.error
     assert keepers[5].asked["drain"] == 3
     assert any(keeper.asked["renew"] for keeper in keepers), "the others waited, and renewed their leases"
