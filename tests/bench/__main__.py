@@ -14,6 +14,7 @@ BENCHES = {
     "gpu": "gpu_pause",
     "cpu": "cpu_pause",
     "storage": "storage",
+    "savings": "savings",
     "verbs": "verbs_instructions",
     "scale": "scale",
     "ledger": "ledger_queries",

@@ -1,65 +1,28 @@
-"""The store's speed against rclone, what it saves, and its memory."""
+"""A job's upload and fetch with S3, against rclone on the same image, and the agent's peak memory."""
 
-import asyncio
 import os
 import re
 import shutil
 import subprocess
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
-from importlib import import_module
-from multiprocessing import get_context
 from pathlib import Path
 
-from ranksnap.model.ids import new_operation_id
-from ranksnap.storage import Store, bound_memory
+from ranksnap.lab.daemon import Daemon
+from ranksnap.node.image import Image
 from ranksnap.toolchain.programs import from_conda_forge
-from tests.bench.resident import medians
-from tests.storage.images import MIB, PAGE, changed, noise, write
+from tests.bench.resident import Resident, medians, step_seconds
+from tests.cluster import Cluster
+from tests.exchange import LabJob
+from tests.storage.images import MIB, noise, write
 from tests.storage.seaweed import BUCKET, Seaweed
-
-
-def random_image(folder, mib):
-    with open(write(folder, {}) / "pages-1.img", "wb") as file:
-        for block in range(0, mib, 16):
-            file.write(noise(min(16, mib - block) * MIB, block))
-    return folder
 
 
 def timed(function, *arguments):
     os.sync()
     start = time.perf_counter()
-    result = function(*arguments)
-    return time.perf_counter() - start, result
-
-
-def round_trip(location, source, target):
-    """Runs in a new process that has imported all that an agent does, so that its peak is an agent's."""
-    bound_memory()
-    for module in ("workflows.agent", "storage._upload", "storage._download"):
-        import_module(f"ranksnap.{module}")
-    store, checkpoint = Store(location), new_operation_id()
-    cpu = time.process_time()
-    up, tree = timed(asyncio.run, store.upload(checkpoint, source))
-    down, _ = timed(asyncio.run, store.download(tree, target))
-    cpu = time.process_time() - cpu
-    peak = int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-    asyncio.run(store.drop(checkpoint))
-    asyncio.run(store.collect())
-    return {"upload_s": up, "download_s": down, "cpu_s": cpu, "peak_mib": peak}
-
-
-def same_then_removed(source, target):
-    subprocess.run(["diff", "-rq", source, target], check=True)
-    shutil.rmtree(target)
-
-
-def with_ranksnap(location, source, target):
-    with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        figures = process.submit(round_trip, location, source, target).result()
-    same_then_removed(source, target)
-    return figures
+    function(*arguments)
+    return time.perf_counter() - start
 
 
 def with_rclone(server, source, target):
@@ -76,57 +39,57 @@ def with_rclone(server, source, target):
     def rclone(*arguments):
         subprocess.run([program, "-q", *arguments], env=environment, check=True)
 
-    up, _ = timed(rclone, "copy", source, remote)
-    down, _ = timed(rclone, "copy", remote, target)
+    up = timed(rclone, "copy", source, remote)
+    down = timed(rclone, "copy", remote, target)
     rclone("delete", remote)
-    same_then_removed(source, target)
+    subprocess.run(["diff", "-rq", source, target], check=True)
+    shutil.rmtree(target)
     return {"upload_s": up, "download_s": down}
 
 
-def speed(root, mib, repeats):
-    source, target = random_image(root / "in", mib), root / "out"
-    ours, theirs, local = [], [], []
-    for repeat in range(repeats):
-        with Seaweed(write(root / "seaweed", {})) as server:
-            os.environ.update(server.environment)
-            # A new server is slow to take its first objects, whoever sends them.
-            with_rclone(server, random_image(root / "warm-up", 64), target)
-            contenders = [
-                lambda: ours.append(with_ranksnap(f"s3://{BUCKET}/ranksnap", source, target)),
-                lambda server=server: theirs.append(with_rclone(server, source, target)),
-            ]
-            for run in contenders[:: -1 if repeat % 2 else 1]:
-                run()
-        shutil.rmtree(root / "seaweed")
-        local.append(with_ranksnap(root / "store", source, target))
-    s3, rclone = medians(ours), medians(theirs)
-    ratios = {name.removesuffix("_s"): round(rclone[name] / s3[name], 2) for name in rclone}
-    return {"mib": mib, "s3": s3, "rclone": rclone, "of_rclones_speed": ratios, "folder": medians(local)}
+def with_both(cluster, server, gib):
+    rank, job = Resident(cluster.share, gib, "cpu"), LabJob(cluster)
+    cluster.ranksnap("run", "--job", job.name, "--detach", "--", *rank.command)
+    rank.settle()
+    saved = job.do("checkpoint", stop=True)
+    (image,) = cluster.home.glob("node/images/warm-*")
+    rclone = with_rclone(server, image, cluster.share / "copy")
+    Image(image).remove()
+    os.sync()
+    restored = job.do("restore")
+    rank.finish()
+    status = Path(f"/proc/{Daemon(cluster.home, 'agent').pid}/status").read_text()
+    return {
+        "ranksnap": {
+            "upload_s": step_seconds(saved)["upload"],
+            "download_s": step_seconds(restored)["fetch"],
+        },
+        "rclone": rclone,
+        "agent_peak_mib": int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1024,
+    }
 
 
-async def savings(root, mib):
-    memory, store = noise(mib * MIB), Store(root / "shared")
-
-    async def stored(checkpoint, *nodes):
-        folders = [write(root / f"node{number}", files) for number, files in enumerate(nodes)]
-        trees = await asyncio.gather(*(store.upload(checkpoint, folder) for folder in folders))
-        for folder in folders:
-            shutil.rmtree(folder)
-        return sum(tree.stored_bytes for tree in trees)
-
-    first, shares = await stored("first", {"pages": memory}), {}
-    for runs in (4, 16):
-        shares[f"changed_in_{runs}_runs"] = await stored(f"second{runs}", {"pages": changed(memory, runs)})
-        await store.drop(f"second{runs}")
-    await store.drop("first")
-    ranks = [{f"pages-{n}": noise(n * 37 * PAGE, n) + memory} for n in range(1, 5)]
-    shares["4_ranks_on_1_node"] = await stored("one", {k: v for rank in ranks for k, v in rank.items()})
-    await store.drop("one")
-    shares["4_ranks_on_4_nodes"] = await stored("four", *ranks)
-    return {"mib": mib} | {name: round(size / first, 4) for name, size in shares.items()}
+def once(gib):
+    with tempfile.TemporaryDirectory() as root, Seaweed(write(Path(root, "seaweed"), {})) as server:
+        # A new server is slow to take its first objects, whoever sends them.
+        with_rclone(server, write(Path(root, "warm-up"), {"pages": noise(64 * MIB)}), Path(root, "copy"))
+        cluster = Cluster(Path(root, "home"), store=f"s3://{BUCKET}/ranksnap", keep_warm_seconds=3600)
+        cluster.env |= server.environment
+        try:
+            cluster.state = cluster.ranksnap("up", "--json").json
+            cluster.share.mkdir(exist_ok=True)
+            return with_both(cluster, server, gib)
+        finally:
+            cluster.ranksnap("down")
 
 
-def measure(repeats, mib=4096):
-    with tempfile.TemporaryDirectory() as root:
-        stored = asyncio.run(savings(Path(root), 256))
-        return {"speed": [speed(Path(root), size, repeats) for size in (mib // 10, mib)], "stored": stored}
+def measure(repeats, sizes=(0.4, 4)):
+    figures = {}
+    for gib in sizes:
+        got = medians([once(gib) for _ in range(repeats)])
+        ratios = {
+            name.removesuffix("_s"): round(theirs / got["ranksnap"][name], 2)
+            for name, theirs in got["rclone"].items()
+        }
+        figures[f"{gib:g} GiB"] = got | {"of_rclones_speed": ratios}
+    return figures
