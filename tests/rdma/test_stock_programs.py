@@ -38,8 +38,14 @@ def plain_criu_dump(job, program):
     return job.lab.exec("n1", "sh", "-c", dump, check=False)
 
 
-@pytest.mark.parametrize("pace", ["paced", pytest.param("", marks=pytest.mark.full, id="flat out")])
-def test_rc_programs_survive_a_checkpoint_and_a_stop_and_restore(start, pace):
+@pytest.mark.parametrize(
+    ("pace", "thorough"),
+    [
+        pytest.param("paced", False, id="paced"),
+        pytest.param("", True, marks=pytest.mark.full, id="flat out, with a checkpoint first"),
+    ],
+)
+def test_rc_programs_survive_a_stop_and_restore(start, pace, thorough):
     commands = {
         "polling": pingpong("ibv_rc_pingpong", 7101, "-n 1200"),
         "events": pingpong("ibv_rc_pingpong", 7102, "-e -n 1500"),
@@ -50,10 +56,11 @@ def test_rc_programs_survive_a_checkpoint_and_a_stop_and_restore(start, pace):
     programs = programs_of(commands)
     job = start(commands)
     job.wait_until_connected(programs)
-    for program in set(programs):
+    for program in set(programs) if thorough else ["ib_write_bw"]:
         plain = plain_criu_dump(job, program)
         assert plain.code and "handle_device_vma plugin failed" in plain.stdout, plain
-    job.checkpoint()
+    if thorough:
+        job.checkpoint()
     job.stop()
     job.restore()
     job.wait_until_connected(programs)

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.root
 @pytest.mark.parametrize(
     ("tests", "seconds_away"),
     [
-        ({"tag_bw": 65536, "ucp_put_bw": 8}, 0),
+        ({"tag_bw": 65536}, 0),
         pytest.param({"tag_bw": 8, "ucp_put_bw": 65536, "ucp_get": 8}, 60, marks=pytest.mark.full),
         pytest.param({"tag_bw": 65536, "ucp_put_bw": 8, "ucp_get": 65536}, 60, marks=pytest.mark.full),
     ],

@@ -5,6 +5,9 @@
  * It also sleeps before it reads a completion event, so checkpoints find events that are yet unread.
  */
 #include <dlfcn.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <rdma/rdma_cma.h>
 #include <signal.h>
 #include <sys/time.h>
 
@@ -55,4 +58,37 @@ int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void 
 
 	slept(300);
 	return next(channel, cq, context);
+}
+
+/* perftest connects a second time without waiting for its server to listen again, and hangs if refused. */
+static const char *next_listen_mark(char path[PATH_MAX])
+{
+	static int count;
+
+	if (strncmp(program_invocation_short_name, "ib_", 3))
+		return NULL;
+	snprintf(path, PATH_MAX, "%s.%s.%d", getenv("FINISH"), program_invocation_short_name, ++count);
+	return path;
+}
+
+int rdma_listen(struct rdma_cm_id *id, int backlog)
+{
+	__typeof__(rdma_listen) *next = dlsym(RTLD_NEXT, "rdma_listen");
+	const int result = next(id, backlog);
+	char path[PATH_MAX];
+
+	if (!result && next_listen_mark(path))
+		close(creat(path, 0644));
+	return result;
+}
+
+int rdma_connect(struct rdma_cm_id *id, struct rdma_conn_param *parameters)
+{
+	__typeof__(rdma_connect) *next = dlsym(RTLD_NEXT, "rdma_connect");
+	char path[PATH_MAX];
+
+	if (next_listen_mark(path))
+		while (access(path, F_OK))
+			usleep(100000);
+	return next(id, parameters);
 }
