@@ -3,7 +3,6 @@
 import os
 import shutil
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.bench.resident import Resident, medians, step_seconds
@@ -11,15 +10,12 @@ from tests.cluster import Cluster
 from tests.exchange import LabJob
 
 SIZES = {"small": 0.004, "2 GiB a node": 2}
-_REST_SECONDS = 8
-"""A virtual machine gives idle memory back to its host. Until then, a dump fills it twice as fast."""
 
 
 def settled(ranks):
+    os.sync()
     for rank in ranks:
         rank.settle()
-    os.sync()
-    time.sleep(_REST_SECONDS)
     for rank in ranks:
         rank.settle()
 
