@@ -22,6 +22,8 @@ NodeStep = Callable[[Node, Call, A], Coroutine[Any, Any, R]]
 
 _SERVER_HEARTBEAT = timedelta(seconds=10)
 _LOST_TASK_SECONDS = 9.0
+_RESEND_SECONDS = 2.0
+"""Enough for an agent that is there, and all that one which is gone adds to the others' pause."""
 
 
 class Cancelled(StepError):
@@ -68,12 +70,12 @@ def _retries(tries: int) -> RetryPolicy:
 
 
 async def on_node(node: str, step: NodeStep[A, R], call: Call, argument: A, patience: Patience) -> R:
-    try:
+    async def send(to_start: float) -> R:
         return await workflow.execute_activity_method(
             step,
             args=[call, argument],
             task_queue=node_queue(node),
-            schedule_to_start_timeout=timedelta(seconds=patience.to_start),
+            schedule_to_start_timeout=timedelta(seconds=to_start),
             start_to_close_timeout=timedelta(seconds=patience.to_finish),
             schedule_to_close_timeout=timedelta(seconds=patience.in_all) if patience.in_all else None,
             heartbeat_timeout=timedelta(seconds=patience.in_silence or call.attempt.limits.lease_seconds),
@@ -81,8 +83,24 @@ async def on_node(node: str, step: NodeStep[A, R], call: Call, argument: A, pati
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
             summary=f"{step_name(step)} on {node}",
         )
+
+    try:
+        try:
+            return await send(patience.to_start)
+        except ActivityError as error:
+            if not (patience.tries == 1 and _never_beat(error) and workflow.patched("resend-lost-task")):
+                raise
+        return await send(_RESEND_SECONDS)
     except ActivityError as error:
         raise explain(error, f"the agent on {node}") from None
+
+
+def _never_beat(error: ActivityError) -> bool:
+    """If its database stalls for a second, Temporal can count a task as started and never deliver it."""
+    match error.cause:
+        case TimeoutError(type=TimeoutType.HEARTBEAT, last_heartbeat_details=details):
+            return not details
+    return False
 
 
 async def errand(node: str, action: Callable[[Node, A], Coroutine[Any, Any, R]], argument: A) -> R:

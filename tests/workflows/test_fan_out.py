@@ -3,6 +3,7 @@
 import asyncio
 from pathlib import Path
 
+import pytest
 from temporalio import activity
 
 from ranksnap.activities import durable
@@ -30,19 +31,38 @@ async def test_it_is_saved_through_child_workflows_and_rolled_back_when_one_node
             assert keeper.undone[-3:] == ["cuda_checkpoint", "drain", "quiesce"] and not keeper.lease.holding
 
 
-async def test_a_lost_task_is_sent_again_and_no_upload_lists_the_store(new_cluster, monkeypatch):
-    cluster, beat, searches = new_cluster(), durable._beat, []
-    cluster.services.start("temporal", "postgres", "server")
+@pytest.fixture
+def silent_drain(monkeypatch):
+    """To Temporal, a step that neither beats nor answers is one that never arrived."""
+    beat = durable._beat
 
     async def silent_when_lost():
         if (activity.info().activity_type, activity.info().attempt) != ("drain", 1):
             await beat()
 
+    monkeypatch.setattr(durable, "_beat", silent_when_lost)
+
+
+async def test_a_small_jobs_lost_task_is_sent_again_too(new_cluster, silent_drain):
+    cluster = new_cluster(lease_seconds=6)
+    cluster.services.start("temporal", "postgres", "server")
+    async with simulated_job(cluster, "narrow", 2) as keepers:
+        keepers[1].loses = "drain"
+        saved = await asyncio.to_thread(checkpoint, cluster, "narrow")
+    assert saved.state == "succeeded", saved.error
+    assert [keeper.asked["drain"] for keeper in keepers] == [1, 2]
+
+
+async def test_a_lost_task_is_sent_again_and_no_upload_lists_the_store(
+    new_cluster, monkeypatch, silent_drain
+):
+    cluster, searches = new_cluster(), []
+    cluster.services.start("temporal", "postgres", "server")
+
     async def search(*asked):
         searches.append(asked)
         return []
 
-    monkeypatch.setattr(durable, "_beat", silent_when_lost)
     monkeypatch.setattr(Catalog, "_search", search)
     async with simulated_job(cluster, "wide", BATCH + 1) as keepers:
         first = await asyncio.to_thread(checkpoint, cluster, "wide")
