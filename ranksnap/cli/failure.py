@@ -1,6 +1,5 @@
 """What a command that could not do its work prints, and the code that it exits with."""
 
-import itertools
 import json
 import sys
 from collections.abc import Sequence
@@ -11,16 +10,10 @@ _OPERATIONS = ("checkpoint", "restore", "migrate", "kill", "cancel")
 _FOR_ATTENTION = (RankLost, InDoubt)
 
 
-def own_arguments(arguments: Sequence[str]) -> list[str]:
-    """Without those of a wrapped program."""
-    return list(itertools.takewhile(lambda argument: argument != "--", arguments))
-
-
 def report(error: Exception, arguments: Sequence[str]) -> int:
     print(f"ranksnap: {error}", file=sys.stderr)
-    own = own_arguments(arguments)
-    if "--json" in own:
-        print(json.dumps(_document(error, own)))
+    if "--json" in arguments:
+        print(json.dumps(_document(error, arguments)))
     return 2 if isinstance(error, BadUsage) else 3 if isinstance(error, _FOR_ATTENTION) else 1
 
 

@@ -1,6 +1,7 @@
 """The entry point: finds the command, and turns whatever stops it into one line and an exit code."""
 
 import importlib
+import itertools
 import os
 import sys
 from collections.abc import Sequence
@@ -88,12 +89,22 @@ def _add_examples(command: Any, path: str) -> None:
         _add_examples(below, f"{path} {name}".strip())
 
 
+def _own(arguments: Sequence[str]) -> list[str]:
+    """Without those of a wrapped program, where that decides whose `--help` or `--json` it is."""
+    own = list(itertools.takewhile(lambda argument: argument != "--", arguments))
+    if {"--help", "--json"}.isdisjoint(own) or own[0] not in WRAPPERS:
+        return own
+    wrapper = command_line(own[0]).commands[own[0]]
+    found = wrapper.make_context(own[0], own[1:], resilient_parsing=True).params
+    return own[: len(own) - len(found.get("command") or found.get("arguments") or ())]
+
+
 def _dispatch(arguments: Sequence[str]) -> int:
     arguments = arguments or ["--help"]
     asked = arguments[0]
     if os.environ.get(completion.VARIABLE):
         importlib.import_module("typer._completion_classes").completion_init()
-    elif asked in _COMMANDS and asked != "completion" and "--help" not in failure.own_arguments(arguments):
+    elif asked in _COMMANDS and asked != "completion" and "--help" not in _own(arguments):
         configure(asked)
     try:
         code = command_line(asked).main(arguments, prog_name="ranksnap", standalone_mode=False)
@@ -119,11 +130,11 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         code = 1
     except (RanksnapError, OSError) as error:
-        code = failure.report(error, arguments)
+        code = failure.report(error, _own(arguments))
     except Exception as error:
         if os.environ.get("RANKSNAP_DEBUG"):
             raise
         summary = " ".join(f"{type(error).__name__}: {error}".split())
         fault = RanksnapError(f"internal error ({summary}). Set RANKSNAP_DEBUG=1 to see where.")
-        code = failure.report(fault, arguments)
+        code = failure.report(fault, _own(arguments))
     sys.exit(code)

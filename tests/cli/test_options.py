@@ -6,6 +6,7 @@ import pytest
 
 from ranksnap.cli import options, output
 from ranksnap.model.errors import BadUsage
+from tests.cluster import Cluster
 
 
 def test_lengths_of_time():
@@ -59,3 +60,16 @@ def test_run_loads_none_of_the_large_libraries():
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     large = {"temporalio", "sqlalchemy", "fastapi", "httpx", "opentelemetry", "rich"}
     assert large.isdisjoint(loaded.stdout.split())
+
+
+@pytest.mark.parametrize("wrapper", ["run", "mpirun"])
+def test_a_wrapped_programs_help_and_json_are_its_own_where_the_dashes_were_left_out(tmp_path, wrapper):
+    (config := tmp_path / "ranksnap.toml").write_text("this is no TOML\n")
+    ranksnap = Cluster(tmp_path, config=config).ranksnap
+    theirs = ranksnap(wrapper, "--detach", "--job", "a", "true", "--help", "--json", check=False)
+    assert (theirs.stdout, config.name in theirs.stderr) == ("", True), theirs
+    assert config.name in ranksnap(wrapper, "--job", "a", "--json", "true", check=False).json["error"]
+    assert (
+        "--nonsense" in Cluster(tmp_path).ranksnap(wrapper, "--nonsense", "--json", check=False).json["error"]
+    )
+    assert "Examples" in ranksnap(wrapper, "--job", "a", "--help").stdout
