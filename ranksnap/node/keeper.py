@@ -127,8 +127,9 @@ class Keeper:
         while True:
             try:
                 connection = listener.accept()[0]
-            except OSError:  # out of descriptors, for now
-                time.sleep(_TICK_SECONDS)
+            except OSError as error:  # out of descriptors, for now
+                log.warning("cannot accept a connection: %s", error)
+                time.sleep(1)
                 continue
             thread = threading.Thread(target=self._serve, args=(connection,), daemon=True)
             thread.start()

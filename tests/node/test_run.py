@@ -2,11 +2,12 @@
 
 import json
 import os
+import resource
 import signal
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, chdir, contextmanager
 
 import pytest
 
@@ -123,18 +124,33 @@ def test_killing_run_kills_the_job(lab, new_job):
     wait_until(lambda: job.api.job(job.name).state == "killed")
 
 
+def keeper_on_n4(lab, job):
+    """Its pid and its folder."""
+    folder = lab.home / "nodes/n4/jobs" / job.api.job(job.name).members[0].keeper
+    below = processes.descendants(lab.state["nodes"][3]["agent_pid"])
+    return next(pid for pid in below if (1, str(folder / "keeper.log")) in processes.descriptors(pid)), folder
+
+
+def test_a_keeper_that_ran_out_of_descriptors_answers_again(lab, new_job):
+    job = new_job()
+    lab.start(job.name, {"n4": ["sleep", "600"]})
+    keeper, folder = keeper_on_n4(lab, job)
+    usual = resource.prlimit(keeper, resource.RLIMIT_NOFILE)
+    resource.prlimit(keeper, resource.RLIMIT_NOFILE, (0, usual[1]))
+    with socket.socket(socket.AF_UNIX) as visitor, chdir(folder):
+        visitor.connect("keeper.sock")
+        wait_until(lambda: "cannot accept" in (folder / "keeper.log").read_text(), "the keeper to run out")
+    resource.prlimit(keeper, resource.RLIMIT_NOFILE, usual)
+    job.do("checkpoint")
+
+
 def test_a_restarted_agent_finds_its_jobs_and_reports_those_that_ended_meanwhile(lab, new_job):
     stays, ends, orphaned = new_job(), new_job(), new_job()
     for job in (stays, ends, orphaned):
         lab.start(
             job.name, {"n4": ["sh", "-c", f"until test -e {job.folder}/go; do sleep 0.05; done; exit 5"]}
         )
-    folder = lab.home / "nodes/n4/jobs" / orphaned.api.job(orphaned.name).members[0].keeper
-    keeper = next(
-        pid
-        for pid in processes.descendants(lab.state["nodes"][3]["agent_pid"])
-        if (1, str(folder / "keeper.log")) in processes.descriptors(pid)
-    )
+    keeper, _ = keeper_on_n4(lab, orphaned)
     its_processes = processes.descendants(keeper)
     lab.crash("n4-agent")
     (ends.folder / "go").touch()
