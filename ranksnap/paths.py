@@ -9,9 +9,16 @@ def _from_env(name: str) -> Path | None:
     return Path(value).expanduser().absolute() if value else None
 
 
+def _user_home() -> Path:
+    """A container's user, or one that systemd makes for a service, may have none."""
+    try:
+        return Path.home()
+    except RuntimeError:
+        return Path("/nonexistent")
+
+
 def _ours(variable: str, default: str) -> Path:
-    """Asked only where no setting names the folder, since a container's user may have no home."""
-    return (_from_env(variable) or Path.home() / default) / "ranksnap"
+    return (_from_env(variable) or _user_home() / default) / "ranksnap"
 
 
 def home() -> Path:

@@ -164,3 +164,11 @@ def test_the_manual_lists_every_setting_and_no_other(system, shown):
     assert sorted(re.findall(r"`(\w+)`", first_cells)) == sorted(settings.KEYS)
     system.write_text(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])
     assert shown()["lease_seconds"]["value"] == 20
+
+
+def test_a_user_with_no_home_gets_the_machines_settings(system, shown):
+    """As the server's systemd unit has."""
+    system.write_text(TEXT)
+    del os.environ["HOME"]
+    with mock.patch("pwd.getpwuid", side_effect=KeyError):
+        assert shown()["store"]["value"] == "s3://saved"
