@@ -23,6 +23,7 @@ INFRA = Path(__file__).parents[2] / "infra"
 
 
 @pytest.mark.root
+@pytest.mark.full
 def test_what_the_image_holds_installs_on_a_node_and_its_agent_saves_and_restores_a_job(lab, tools, tmp_path):
     image, node, binary = tmp_path / "image", tmp_path / "node", tmp_path / "stand-in"
     binary.write_bytes(b"")
