@@ -43,9 +43,13 @@ async def answered(client: Client, seconds: float | None = _ANSWER_SECONDS) -> A
 
 
 async def is_running(client: Client, job: str, operation: str) -> bool:
+    return await is_open(client, workflow_id(job, operation))
+
+
+async def is_open(client: Client, id: str) -> bool:
     try:
         async with answered(client):
-            described = await client.get_workflow_handle(workflow_id(job, operation)).describe()
+            described = await client.get_workflow_handle(id).describe()
     except NotFound:
         return False
     return described.status == WorkflowExecutionStatus.RUNNING

@@ -19,7 +19,7 @@ from ranksnap.activities.inventory import Inventory
 from ranksnap.model.errors import NotFound, Refused, Unavailable
 from ranksnap.model.nodes import NodeReport
 from ranksnap.workflows.calls import explain
-from ranksnap.workflows.client import answered
+from ranksnap.workflows.client import answered, is_open
 
 _PREFIX = "node:"
 _ENROL_SECONDS = 600
@@ -107,7 +107,9 @@ async def survey(client: Client) -> list[NodeReport]:
         for group in groups
     )
     async with answered(client, _SURVEY_SECONDS):
-        return [_judged(report) for reports in await asyncio.gather(*surveys) for report in reports]
+        reports = [report for group in await asyncio.gather(*surveys) for report in group]
+    # Temporal's lists lag, so a silent node may be one that has just been forgotten.
+    return [_judged(r) for r in reports if r.facts or await is_open(client, _PREFIX + r.node)]
 
 
 def _judged(report: NodeReport) -> NodeReport:

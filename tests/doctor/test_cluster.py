@@ -1,11 +1,13 @@
 """`doctor --cluster`, and nodes that run another release than the server."""
 
+import asyncio
 import platform
 import secrets
 import signal
 
 import pytest
 
+from ranksnap.activities.connection import connect
 from ranksnap.doctor import cluster
 from ranksnap.doctor.finding import examine
 from ranksnap.lab.agent import Agent
@@ -13,6 +15,9 @@ from ranksnap.model.gpu import GpuUse
 from ranksnap.model.nodes import NodeFacts, NodeReport
 from ranksnap.model.release import Release
 from ranksnap.release import RUNNING
+from ranksnap.settings import Settings
+from ranksnap.storage import Store
+from ranksnap.workflows.nodes import survey
 from tests.cluster import wait_until
 from tests.exchange import LabJob, api
 from tests.fakes.gpu import FakeGpu
@@ -81,6 +86,14 @@ def test_another_release_works_with_the_server_or_refuses_before_any_pause(visit
     old.clean_up()
 
 
+async def surveyed_from_a_stale_list(lab):
+    settings = Settings(temporal=lab.services.endpoints.temporal)
+    client = await connect(settings, Store(lab.services.store))
+    listed = client.list_workflows
+    client.list_workflows = lambda _: listed("WorkflowType = 'node'")
+    return {report.node for report in await survey(client)}
+
+
 def test_every_node_is_listed_and_one_that_has_died_fails_until_it_is_forgotten(visitor, lab):
     visitor.install(RUNNING)
     with api(lab) as client:
@@ -94,6 +107,8 @@ def test_every_node_is_listed_and_one_that_has_died_fails_until_it_is_forgotten(
     visitor.agent.stop()
     assert "its agent does not answer" in visitor.diagnosis()
     assert visitor.diagnosis("--forget", visitor.name) is None
+    surveyed = asyncio.run(surveyed_from_a_stale_list(lab))
+    assert visitor.name not in surveyed and surveyed >= set(lab.nodes)
 
 
 @pytest.mark.parametrize(("server", "advice"), [(FAR, "Upgrade ranksnap on that node"), (NEXT, None)])
