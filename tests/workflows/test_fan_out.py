@@ -53,6 +53,7 @@ async def test_a_small_jobs_lost_task_is_sent_again_too(new_cluster, silent_drai
     assert [keeper.asked["drain"] for keeper in keepers] == [1, 2]
 
 
+@pytest.mark.full
 async def test_a_lost_task_is_sent_again_and_no_upload_lists_the_store(
     new_cluster, monkeypatch, silent_drain
 ):
