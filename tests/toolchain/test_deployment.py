@@ -3,7 +3,6 @@
 import hashlib
 import json
 import shutil
-import socket
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +11,7 @@ import httpx
 import pytest
 import yaml
 
-from ranksnap.lab.processes import holds_within
+from ranksnap.lab.endpoints import free_ports
 from ranksnap.node import cgroups
 from ranksnap.toolchain import apt
 from ranksnap.toolchain.commands import run
@@ -68,8 +67,7 @@ def s3(tmp_path_factory):
 
 @pytest.fixture
 def address():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return f"127.0.0.1:{free.getsockname()[1]}"
+    return f"127.0.0.1:{next(free_ports())}"
 
 
 @contextmanager
@@ -148,7 +146,7 @@ def test_under_systemd_a_job_outlives_its_agent_and_is_saved_and_restored(
             enter = ["sh", "-ec", f'{join}exec nsenter --all -t {init} env -i "$@"', "sh"]
             return run(*enter, "PATH=/opt/ranksnap/bin:/usr/sbin:/usr/bin", f"RANKSNAP_TOKEN={TOKEN}", *argv)
 
-        assert holds_within(60, (root / "var/lib/ranksnap/agent.sock").exists)
+        wait_until((root / "var/lib/ranksnap/agent.sock").exists, "the agent")
         inside("ranksnap", "run", "--job", "train", "--detach", "--", "sleep", "600")
         inside("systemctl", "restart", "ranksnap-agent")
         inside("ranksnap", "checkpoint", "train", "--stop")
