@@ -71,6 +71,10 @@ class Settings(BaseSettings):
     transfer_seconds: _Seconds = 7200.0
     """The deadline of an upload or a download."""
     degraded_below: float = Field(default=0.9, gt=0, le=1)
+    rehearse: bool = True
+    """Whether each checkpoint is restored on trial, in namespaces of its own, before it is committed."""
+    temporary_mib: int = Field(default=1024, ge=0)
+    """The most that a job's temporary files may add to a checkpoint, on each node."""
     retention_seconds: _Seconds = 300.0
     """How often a server looks for checkpoints that a retention policy no longer keeps."""
     log_format: Annotated[Literal["auto", "json", "text"], BeforeValidator(str.lower)] = "auto"

@@ -88,3 +88,5 @@ class Checkpoint(Record):
     stored_bytes: int
     files_only: bool = False
     """It holds only the job's --include files, and a restore starts the command afresh."""
+    rehearsed: bool = False
+    """CRIU has restored every node's image on trial."""

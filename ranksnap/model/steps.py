@@ -23,6 +23,8 @@ class Limits(Record):
     step_seconds: float
     transfer_seconds: float
     degraded_below: float
+    rehearse: bool = False
+    temporary_mib: int = 1024
     server: Release | None = None
     """The release of the server that admitted it."""
 
@@ -51,6 +53,8 @@ class Attempt(Record):
     limits: Limits
     max_pause_seconds: float | None = None
     files_only: bool = False
+    includes: tuple[str, ...] = ()
+    """What `checkpoint --include` adds to the paths that the job was started with."""
 
     @property
     def fence(self) -> tuple[int, int]:
@@ -162,6 +166,16 @@ class Placement(Record):
     """A `run --restore` waits on the target."""
     remote: bool = False
     """A user on another node asked for it, with `mpirun --restore`."""
+
+
+class Rehearsal(Record):
+    """Restores a node's image where it can reach nothing, and ends it before it runs.
+
+    The step is skipped, with the reason as its note, where it cannot be tried.
+    """
+
+    placement: Placement | None = None
+    """By default, the image is the one that the node has just dumped."""
 
 
 class WatchOrder(Record):
