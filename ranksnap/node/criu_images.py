@@ -25,20 +25,20 @@ class CriuImages:
         self._tools = tools
         self._folder = folder
         self._path = folder / "files.img"
-        self._files = list(self._read(self._path, "file_entry"))
+        self.files = list(self.read("files.img", "file_entry"))
 
     def sockets(self) -> tuple[TcpSocket, ...]:
-        found = (_tcp_socket(entry.isk) for entry in self._files if entry.HasField("isk"))
+        found = (_tcp_socket(entry.isk) for entry in self.files if entry.HasField("isk"))
         return tuple(filter(None, found))
 
     def open_files(self, root: Path) -> tuple[OpenFile, ...]:
         """Those that a restore opens again by name."""
-        descriptors = self._descriptor_ids()
-        remaps = list(self._read(self._folder / "remap-fpath.img", "remap_file_path_entry"))
+        descriptors = self.descriptor_ids()
+        remaps = list(self.read("remap-fpath.img", "remap_file_path_entry"))
         linked = {remap.orig_id for remap in remaps if remap.remap_type == _LINKED}
         saved = {number for remap in remaps for number in (remap.orig_id, remap.remap_id)}
         found = []
-        for file in (entry.reg for entry in self._files if entry.HasField("reg")):
+        for file in (entry.reg for entry in self.files if entry.HasField("reg")):
             if file.id in linked and not os.fsdecode(file.name).startswith("/dev/shm/"):
                 raise StepError(
                     f"{file.name!r} was removed but lives on under another name, as on NFS, so it is "
@@ -53,8 +53,8 @@ class CriuImages:
 
     def prepare(self, addresses: Mapping[str, str], outside: Collection[TcpSocket]) -> None:
         """Moves sockets to their new addresses, closes those that lead outside, and lets logs grow."""
-        descriptors = self._descriptor_ids()
-        for entry in self._files:
+        descriptors = self.descriptor_ids()
+        for entry in self.files:
             if entry.HasField("isk"):
                 if _tcp_socket(entry.isk) in outside:
                     _disconnect(entry.isk)
@@ -62,22 +62,23 @@ class CriuImages:
                 _move(entry.isk.dst_addr, addresses)
             elif entry.HasField("reg") and entry.id in descriptors:
                 entry.reg.ClearField("size")  # checked with the target, where growth is allowed
-        parts = (entry.SerializeToString() for entry in self._files)
+        parts = (entry.SerializeToString() for entry in self.files)
         magic = self._path.read_bytes()[:_MAGIC_SIZE]
         self._path.write_bytes(magic + b"".join(_LENGTH.pack(len(part)) + part for part in parts))
 
-    def _descriptor_ids(self) -> set[int]:
-        tables = self._folder.glob("fdinfo-*.img")
-        return {entry.id for table in tables for entry in self._read(table, "fdinfo_entry")}
+    def descriptor_ids(self) -> set[int]:
+        """Of the entries in `files` that a process has open, rather than mapped or as its folder."""
+        return {entry.id for entry in self.read("fdinfo-*.img", "fdinfo_entry")}
 
-    def _read(self, path: Path, kind: str) -> Iterator[Any]:
+    def read(self, pattern: str, kind: str) -> Iterator[Any]:
+        """The messages, all of type `kind`, in the files whose names match."""
         message = criu_schema.message(self._tools, kind)
-        data = path.read_bytes() if os.path.exists(path) else b""
-        at = _MAGIC_SIZE
-        while at < len(data):
-            (length,) = _LENGTH.unpack_from(data, at)
-            at += _LENGTH.size + length
-            yield message.FromString(data[at - length : at])
+        for path in sorted(self._folder.glob(pattern)):
+            data, at = path.read_bytes(), _MAGIC_SIZE
+            while at < len(data):
+                (length,) = _LENGTH.unpack_from(data, at)
+                at += _LENGTH.size + length
+                yield message.FromString(data[at - length : at])
 
 
 def saved_footprint(tools: Path, image: Image) -> Footprint:
