@@ -55,6 +55,7 @@ class Operation:
             limits=self.admission.limits,
             max_pause_seconds=max_pause_seconds,
             files_only=self.request.files_only,
+            includes=self.request.includes,
         )
 
     def check_cancelled(self) -> None:

@@ -6,6 +6,7 @@ from pydantic import ConfigDict, Field
 
 from ranksnap.model.access import Role
 from ranksnap.model.ids import Name, OperationId
+from ranksnap.model.includes import Includes
 from ranksnap.model.operation import Operation
 from ranksnap.model.record import Record
 
@@ -27,6 +28,7 @@ class NewCheckpoint(_Body):
     dry_run: bool = False
     files_only: bool = False
     max_pause_seconds: _Pause | None = None
+    includes: Includes = ()
 
 
 class NewRestore(_Body):
@@ -39,6 +41,7 @@ class NewMigration(_Body):
     node_map: dict[Name, Name] = Field(min_length=1)
     gpu_map: dict[_Gpu, _Gpu] = Field(default_factory=dict)
     max_pause_seconds: _Pause | None = None
+    includes: Includes = ()
 
 
 class NewKill(_Body):

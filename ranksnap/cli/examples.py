@@ -26,6 +26,7 @@ EXAMPLES = {
         "ranksnap checkpoint train --dry-run",
         "ranksnap checkpoint train --max-pause 30s",
         "ranksnap checkpoint train --stop",
+        "ranksnap checkpoint train --include /scratch/train",
         "ranksnap checkpoint train --files-only",
     ),
     "restore": ("ranksnap restore train", f"ranksnap restore {_ID} --map n1=n3,n2=n4"),

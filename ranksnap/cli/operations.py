@@ -14,6 +14,10 @@ _MaxPause = Annotated[
 ]
 _NODE_MAP = typer.Option("--map", metavar="OLD=NEW,...", help="Put a node's ranks on another node.")
 _GpuMap = Annotated[list[str] | None, typer.Option(metavar="OLD=NEW,...", help="The same for GPUs, by UUID.")]
+_Includes = Annotated[
+    list[str] | None,
+    typer.Option("--include", metavar="PATH", help="Also save this file or folder of the job's. Repeatable."),
+]
 _Key = Annotated[
     str | None,
     typer.Option("--idempotency-key", metavar="KEY", help="A repeat with this key gives the same operation."),
@@ -27,6 +31,7 @@ def checkpoint(
     files_only: Annotated[
         bool, typer.Option("--files-only", help="Save only its --include files. A restore starts it afresh.")
     ] = False,
+    include: _Includes = None,
     max_pause: _MaxPause = None,
     key: _Key = None,
     as_json: AsJson = False,
@@ -38,7 +43,11 @@ def checkpoint(
 
     with session("checkpoint") as api:
         body = NewCheckpoint(
-            stop=stop, dry_run=dry_run, files_only=files_only, max_pause_seconds=_pause(max_pause)
+            stop=stop,
+            dry_run=dry_run,
+            files_only=files_only,
+            includes=options.paths(include, "--include"),
+            max_pause_seconds=_pause(max_pause),
         )
         operation = see_through(api, lambda: api.checkpoint(job, body, key), as_json)
     raise typer.Exit(_EXIT_CODES[operation.state])
@@ -72,6 +81,7 @@ def migrate(
     job: JobName,
     node_map: Annotated[list[str], _NODE_MAP],
     gpu_map: _GpuMap = None,
+    include: _Includes = None,
     max_pause: _MaxPause = None,
     key: _Key = None,
     as_json: AsJson = False,
@@ -85,6 +95,7 @@ def migrate(
         body = NewMigration(
             node_map=options.pairs(node_map, "--map"),
             gpu_map=options.pairs(gpu_map, "--gpu-map"),
+            includes=options.paths(include, "--include"),
             max_pause_seconds=_pause(max_pause),
         )
         operation = see_through(api, lambda: api.migrate(job, body, key), as_json)

@@ -1,5 +1,6 @@
 """Options that several commands take, and the meaning of what is typed into them."""
 
+import os
 import re
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
@@ -49,6 +50,13 @@ def pairs(texts: list[str] | None, option: str) -> dict[str, str]:
             raise BadUsage(f"{option} names {(old if old in found else new)[:40]!r} twice on one side")
         found[old] = new
     return found
+
+
+def paths(texts: list[str] | None, option: str) -> tuple[str, ...]:
+    """Made absolute. They are the nodes' paths, so none is looked up here."""
+    if texts and not all(texts):
+        raise BadUsage(f"{option} needs a path")
+    return tuple(map(os.path.abspath, texts or ()))
 
 
 def _span(text: str) -> float | None:

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from ranksnap.model.bandwidth import Bandwidth
 from ranksnap.model.ids import Name, OperationId
+from ranksnap.model.includes import Includes
 from ranksnap.model.job import Member
 from ranksnap.model.record import Record
 
@@ -36,6 +37,8 @@ class OperationRequest(Record):
     """For a kill: take the caller's word that the job is gone from nodes that do not answer."""
     files_only: bool = False
     """For a checkpoint: save only the job's --include files."""
+    includes: Includes = ()
+    """For a checkpoint or a migration: paths to save beside those that the job was started with."""
     trigger: Literal["restart", "signal", "schedule"] | None = None
     """Set where `ranksnap run` asked for it. The actor is then the job's user."""
     runs: tuple[Member, ...] = ()
@@ -45,6 +48,8 @@ class OperationRequest(Record):
     def _fits_its_kind(self) -> Self:
         if self.files_only and self.kind != "checkpoint":
             raise ValueError("files_only is for a checkpoint")
+        if self.includes and self.kind not in ("checkpoint", "migrate"):
+            raise ValueError("includes are for a checkpoint or a migration")
         return self
 
 
