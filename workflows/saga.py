@@ -2,8 +2,10 @@
 
 import asyncio
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
 from types import TracebackType
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from temporalio import workflow
 
@@ -23,6 +25,15 @@ Undo = NodeStep[IdTables, Revived]
 _MOST_REASONS = 20
 
 
+@dataclass(frozen=True)
+class Beside:
+    """A second step, which shares the first one's barrier and its undo."""
+
+    step: NodeStep[Any, Done]
+    arguments: Mapping[str, object]
+    results: dict[str, Done] = field(default_factory=dict)
+
+
 class Saga:
     """One attempt, on the nodes that `keepers` names."""
 
@@ -37,7 +48,7 @@ class Saga:
         self.loss_is_final = True
         """False in a restore, where a rank that is lost is only a copy."""
         self._undos: dict[str, Undo] = {}
-        self._running: dict[str, asyncio.Task[None]] = {}
+        self._running: dict[str, list[asyncio.Task[None]]] = {}
         self._failed: dict[str, RanksnapError] = {}
         self._interruptible = False
         self._pauses: list[float] = []
@@ -69,6 +80,7 @@ class Saga:
         *,
         undo: Undo | None = None,
         transfer: bool = False,
+        beside: Beside | None = None,
     ) -> list[R]:
         """With an undo to run, the first failure ends the wait. With none, every reason is collected."""
         operation, limits = self.operation, self.attempt.limits
@@ -82,27 +94,39 @@ class Saga:
         self._interruptible = transfer or not self._undos
         results: dict[str, R] = {}
         self._failed = failed = dict[str, RanksnapError]()
+        failures: dict[str, dict[str, RanksnapError]] = {}
+        unfinished = 0
 
-        async def run(node: str) -> None:
-            result = await self.attempt_on(node, step, arguments[node], patience)
+        async def run(node: str, what: NodeStep[Any, Any], argument: object, done: dict[str, Any]) -> None:
+            nonlocal unfinished
+            result = await self.attempt_on(node, what, argument, patience)
             if isinstance(result, RanksnapError):
-                failed[node] = result
+                failures.setdefault(step_name(what), {})[node] = result
+                failed.setdefault(node, result)
             else:
-                results[node] = result
+                done[node] = result
+            unfinished -= 1
 
-        self._running = {node: asyncio.create_task(run(node)) for node in arguments}
+        self._running = {
+            node: [asyncio.create_task(run(node, step, argument, results))]
+            for node, argument in arguments.items()
+        }
+        if beside:
+            for node, argument in beside.arguments.items():
+                task = asyncio.create_task(run(node, beside.step, argument, beside.results))
+                self._running[node].append(task)
+        unfinished = sum(map(len, self._running.values()))
         await workflow.wait_condition(
-            lambda: (
-                len(results) + len(failed) == len(arguments)
-                or bool(self._undos and failed)
-                or operation.cancelled
-            )
+            lambda: not unfinished or bool(self._undos and failed) or operation.cancelled
         )
-        if failed:
-            operation.index.failure(failed)
-            error = combine(step_name(step), failed)
+        if failures:
+            name, causes = next(iter(failures.items()))
+            if name != step_name(step):
+                operation.index.step(name)
+            operation.index.failure(causes)
+            error = combine(name, causes)
             raise error if self.loss_is_final or not isinstance(error, RankLost) else StepError(str(error))
-        if len(results) < len(arguments):
+        if unfinished:
             raise Cancelled
         return [results[node] for node in arguments]
 
@@ -141,7 +165,7 @@ class Saga:
     async def _compensate(self) -> list[str]:
         """Each node goes at its own pace, so that one which is gone does not keep the others paused."""
         if self._interruptible:
-            for task in self._running.values():
+            for task in chain.from_iterable(self._running.values()):
                 task.cancel()
         tables: dict[str, Revived | None] = {}
         troubles = await asyncio.gather(*(self._undo_on(node, tables) for node in self.calls))
@@ -150,7 +174,7 @@ class Saga:
     async def _undo_on(self, node: str, revived: dict[str, Revived | None]) -> list[str]:
         limits = self.attempt.limits
         if node in self._running:
-            await workflow.wait([self._running[node]])
+            await workflow.wait(self._running[node])
         late = self._failed.get(node) if self.loss_is_final and self._undos else None
         troubles = [str(late)] if isinstance(late, RankLost) else []
         tables = IdTables(wanted=self.exchange_after is not None)
