@@ -15,7 +15,7 @@ from ranksnap.model.events import BandwidthMeasured, CheckpointCommitted, Operat
 from ranksnap.model.host import Footprint
 from ranksnap.model.job import Job
 from ranksnap.model.manifest import Manifest, NodeImage
-from ranksnap.model.operation import Checkpoint, OperationRequest
+from ranksnap.model.operation import OperationRequest
 from ranksnap.model.placement import cut_short
 from ranksnap.model.steps import CutRound, Done, DrainReports, IdTables, Nothing, Uploaded, UploadOrder
 from ranksnap.workflows import bandwidth
@@ -140,16 +140,7 @@ class Capture:
         except RanksnapError as error:
             operation.journal.step("commit", None, started, error)
             raise type(error)(f"commit failed: {error}") from None
-        checkpoint = Checkpoint(
-            id=request.id,
-            job=request.job,
-            created=started,
-            nodes=tuple(image.node for image in images),
-            digest=digest,
-            size=sum(image.tree.size for image in images),
-            stored_bytes=sum(image.tree.stored_bytes for image in images),
-            files_only=request.files_only,
-        )
+        checkpoint = manifest.checkpoint(digest)
         operation.index.set(checkpoint=checkpoint.id)
         operation.journal.step("commit", None, started, Done())
         operation.journal.add(CheckpointCommitted(checkpoint=checkpoint))
