@@ -1,15 +1,20 @@
 """The activities of retention, on the server's task queue."""
 
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
 from ranksnap.activities.durable import durable
-from ranksnap.ledger import Ledger
 from ranksnap.model.errors import NotFound, Refused, StepError
 from ranksnap.model.operation import Checkpoint
-from ranksnap.model.retention import Expiry, Plan
+from ranksnap.model.retention import Expiry, Plan, Reason
 from ranksnap.storage import Store
+
+if TYPE_CHECKING:
+    from ranksnap.ledger import Ledger
 
 
 class Retention:
-    def __init__(self, store: Store, ledger: Ledger) -> None:
+    def __init__(self, store: Store, ledger: "Ledger") -> None:
         self._store = store
         self._ledger = ledger
 
@@ -28,21 +33,50 @@ class Retention:
         return await self._store.collect()
 
 
-async def checked_plan(ledger: Ledger, store: Store, job: str) -> Plan:
-    """The policy's plan, changed so that the newest checkpoint that is whole in the store stays."""
+async def checked_plan(ledger: "Ledger", store: Store, job: str) -> Plan:
+    """The policy's plan, changed so that the newest that is whole in the store stays.
+
+    So does the newest that is whole and was rehearsed.
+    """
     plan, checkpoints = await ledger.retention.plan(job)
     if not plan.due:
         return plan
-    fates = list(plan.fates)
-    for rank, fate in enumerate(fates):
-        if fault := await _fault(store, checkpoints[fate.checkpoint]):
-            fates[rank] = fate.model_copy(update={"fault": fault})
-        else:
-            fates[rank] = fate.model_copy(update={"kept": fate.kept or "last restorable"})
-            return plan.model_copy(update={"fates": tuple(fates), "survivor": fate.checkpoint})
-    # More likely than all being damaged is a server that looks at the wrong store.
-    spared = (fate.model_copy(update={"kept": fate.kept or "none restorable"}) for fate in fates)
-    return plan.model_copy(update={"fates": tuple(spared)})
+    newest_first = [checkpoints[fate.checkpoint] for fate in plan.fates]
+    inspection = Inspection(store)
+    survivor = await inspection.first_whole(newest_first)
+    proven = await inspection.first_whole(checkpoint for checkpoint in newest_first if checkpoint.rehearsed)
+
+    def spared(id: str) -> Reason | None:
+        if survivor is None:  # More likely than all being damaged is a server that looks at the wrong store.
+            return "none restorable"
+        return "last restorable" if id == survivor else "last rehearsed" if id == proven else None
+
+    fates = tuple(
+        fate.model_copy(
+            update={
+                "kept": fate.kept or spared(fate.checkpoint),
+                "fault": inspection.faults.get(fate.checkpoint),
+            }
+        )
+        for fate in plan.fates
+    )
+    return plan.model_copy(update={"fates": fates, "survivor": survivor, "rehearsed_survivor": proven})
+
+
+class Inspection:
+    """Looks for checkpoints in the store, at each no more than once."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.faults: dict[str, str | None] = {}
+
+    async def first_whole(self, checkpoints: Iterable[Checkpoint]) -> str | None:
+        for checkpoint in checkpoints:
+            if checkpoint.id not in self.faults:
+                self.faults[checkpoint.id] = await _fault(self._store, checkpoint)
+            if self.faults[checkpoint.id] is None:
+                return checkpoint.id
+        return None
 
 
 async def _fault(store: Store, checkpoint: Checkpoint) -> str | None:

@@ -8,11 +8,13 @@ from temporalio import activity
 from ranksnap import release
 from ranksnap.activities import schedules, visibility
 from ranksnap.activities.durable import durable
+from ranksnap.activities.retention import Inspection
 from ranksnap.model.errors import NotFound, Refused
 from ranksnap.model.events import NewEvent, NodeJoined, OperationRequested
 from ranksnap.model.job import Job
 from ranksnap.model.manifest import Manifest
 from ranksnap.model.operation import Checkpoint
+from ranksnap.model.retention import last_rehearsed
 from ranksnap.model.steps import Admission, Limits
 from ranksnap.model.triggers import Arrival, Choice, Subject
 from ranksnap.settings import Settings
@@ -37,7 +39,9 @@ class Server:
         request = event.body.request
         position = await self._ledger.admit(event)
         job = await self._ledger.job(request.job)
-        checkpoint = await self._choose(job, request.checkpoint) if request.kind == "restore" else None
+        checkpoint = None
+        if request.kind in ("restore", "verify"):
+            checkpoint = await self._choose(job, (await self._ledger.operation(request.id)).checkpoint)
         indexed = await visibility.attributes_usable(activity.client())
         return Admission(
             position=position, limits=self._limits, job=job, checkpoint=checkpoint, indexed=indexed
@@ -125,11 +129,13 @@ class Server:
 
     @durable
     async def surplus(self, job: Job) -> list[str]:
-        """The periodic checkpoints beyond those that are to be kept, since the job was started."""
+        """The periodic checkpoints beyond those that are to be kept, since the job was started.
+
+        The job's last rehearsed checkpoint is never among them, nor the last such that is whole.
+        """
         assert job.timekeeper and job.timekeeper.periodic
-        existing = {
-            saved.id for saved in (await self._ledger.checkpoints(job.name, limit=_MOST_LISTED)).items
-        }
+        newest_first = (await self._ledger.checkpoints(job.name, limit=_MOST_LISTED)).items
+        existing = {saved.id for saved in newest_first}
         periodic = []
         for link in reversed(await self._ledger.audit.lineage(job.name)):
             if link.kind == "start":
@@ -139,7 +145,11 @@ class Server:
                 and (await self._ledger.request(link.operation)).trigger == "schedule"
             ):
                 periodic.append(link.operation)
-        return periodic[job.timekeeper.periodic.keep :]
+        if not (beyond := periodic[job.timekeeper.periodic.keep :]):
+            return []
+        whole = await Inspection(self._store).first_whole(saved for saved in newest_first if saved.rehearsed)
+        spared = (last_rehearsed(newest_first), whole)
+        return [checkpoint for checkpoint in beyond if checkpoint not in spared]
 
     @durable
     async def commit(self, manifest: Manifest) -> str:

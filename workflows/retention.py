@@ -56,7 +56,11 @@ class RetentionWorkflow:
                 for first in range(0, len(due), _BATCH):
                     batch = tuple(due[first : first + _BATCH])
                     expiry = Expiry(
-                        order=order, policy=plan.policy, survivor=plan.survivor, checkpoints=batch
+                        order=order,
+                        policy=plan.policy,
+                        survivor=plan.survivor,
+                        checkpoints=batch,
+                        rehearsed_survivor=plan.rehearsed_survivor,
                     )
                     await on_server(Retention.expire_checkpoints, expiry)
                     self._removed += batch

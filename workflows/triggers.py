@@ -13,6 +13,7 @@ from ranksnap.model.events import CheckpointRemoved, NewEvent
 from ranksnap.model.ids import workflow_id
 from ranksnap.model.job import Job, Member
 from ranksnap.model.operation import OperationRequest
+from ranksnap.model.retention import Policy
 from ranksnap.model.triggers import Subject
 from ranksnap.workflows import nested
 from ranksnap.workflows.calls import failure, on_server
@@ -98,13 +99,13 @@ class PeriodicWorkflow:
         if error := await nested.conduct(request):
             raise Refused(error)
         if member.periodic and member.periodic.keep:
-            await _thin_out(job, member.user)
+            await _thin_out(job, member.user, member.periodic.keep)
         return request.id
 
 
-async def _thin_out(job: Job, actor: str) -> None:
+async def _thin_out(job: Job, actor: str, keep: int) -> None:
     for checkpoint in await on_server(Server.surplus, job, _LEDGER_TRIES):
-        body = CheckpointRemoved(checkpoint=checkpoint)
+        body = CheckpointRemoved(checkpoint=checkpoint, policy=Policy(keep_last=keep))
         event = NewEvent(key=body.key, job=job.name, time=workflow.now(), actor=actor, body=body)
         with suppress(ChildWorkflowError):  # it is in use, or gone: the next turn looks again
             name = f"{workflow_id(job.name, checkpoint)}/remove-{workflow.uuid4().hex[-8:]}"

@@ -185,7 +185,7 @@ async def _progress(backend: Backend, first: Operation) -> AsyncIterator[str]:
 
 @router.get("/operations/{id}/logs")
 async def get_criu_logs(_: Operator, backend: Served, id: OperationId) -> list[NodeLog]:
-    """CRIU's, from each node on which a dump or a restore failed."""
+    """CRIU's, from each node on which a dump, a rehearsal or a restore failed."""
     return await criu_logs(backend.store, await backend.ledger.operation(id))
 
 

@@ -27,6 +27,7 @@ def _document(error: Exception, arguments: Sequence[str]) -> dict[str, object]:
         "job": None if subject.startswith(("-", "op-")) else subject,
         "state": "failed" if isinstance(error, _FOR_ATTENTION) else "refused",
         "checkpoint": None,
+        "rehearsed": None,
         "pause_seconds": None,
         "stored_bytes": 0,
         "steps": [],

@@ -49,7 +49,7 @@ def ls(
     )
     if checkpoints:
         print()
-        Table(("CHECKPOINT", "JOB", "NODES", "CREATED", "SIZE", "NEW IN STORE", "PIN")).print(
+        Table(("CHECKPOINT", "JOB", "NODES", "CREATED", "SIZE", "NEW IN STORE", "REHEARSED", "PIN")).print(
             (
                 c.id,
                 c.job,
@@ -57,6 +57,7 @@ def ls(
                 c.created,
                 size(c.size),
                 size(c.stored_bytes),
+                "yes" if c.rehearsed else "no",
                 c.pin and (c.pin.label or "pinned"),
             )
             for c in checkpoints
@@ -150,7 +151,7 @@ def logs(subject: Annotated[str, typer.Argument(metavar="JOB|ID")], as_json: AsJ
     with session("logs") as api:
         found = api.criu_logs(subject) if is_operation_id(subject) else api.logs(subject)
     if not found and is_operation_id(subject):
-        say(f"No dump or restore failed in {subject}, so no log of CRIU's was kept.")
+        say(f"No dump, rehearsal or restore failed in {subject}, so no log of CRIU's was kept.")
     if as_json:
         print_json(found)
     for log in found:

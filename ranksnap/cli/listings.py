@@ -116,7 +116,10 @@ def _summary(body: ev.EventBody) -> str:
             note = f": {body.note}" if body.note else ""
             return f"{body.step} on {body.node or 'server'}, {body.seconds:.2f} s{note}"
         case ev.CheckpointCommitted():
-            return f"{body.checkpoint.id}, {size(body.checkpoint.size)}"
+            made = body.checkpoint
+            return f"{made.id}, {size(made.size)}, {_rehearsed(made.rehearsed)}"
+        case ev.CheckpointVerified():
+            return f"{body.checkpoint} on {', '.join(body.nodes)}, {_rehearsed(body.rehearsed)}"
         case ev.CheckpointRemoved():
             return body.checkpoint + (
                 f", by the policy to {report.rules(body.policy)}" if body.policy else ""
@@ -139,6 +142,10 @@ def _summary(body: ev.EventBody) -> str:
             return body.name
         case ev.RequestDenied():
             return f"{body.status} for {body.method} {body.path} from {body.client}: {body.reason}"
+
+
+def _rehearsed(was: bool) -> str:
+    return "rehearsed" if was else "not rehearsed"
 
 
 def _rollback(operation: Operation) -> Row:

@@ -64,6 +64,7 @@ def render(operation: LinkedOperation, saved: StoredCheckpoint | None, logs: Seq
     return template.render(
         operation=operation,
         saved=saved,
+        rehearsal=report.rehearsal(operation, saved),
         timeline=timeline,
         ticks=_ticks(timeline.seconds),
         # With many nodes, those that failed must not have to be looked for.

@@ -41,6 +41,19 @@ def rules(policy: Policy) -> str:
     return f"keep {', and '.join(parts) or 'all'}"
 
 
+def rehearsal(operation: Operation, saved: StoredCheckpoint | None) -> str | None:
+    """Whether the operation rehearsed its checkpoint. None if it neither made nor verified one."""
+    if operation.rehearsed is None:
+        return None
+    if operation.rehearsed:
+        return "yes"
+    if saved and saved.files_only:
+        return "no: it holds no process"
+    if saved and saved.rehearsed:
+        return "not by this operation, but by another"
+    return "no, so it is not known to restore"
+
+
 def print_operation(operation: LinkedOperation, saved: StoredCheckpoint | None) -> None:
     outcome = words(operation.state)
     if operation.finished:
@@ -60,6 +73,8 @@ def _facts(operation: LinkedOperation, saved: StoredCheckpoint | None) -> Iterat
         yield "size:", size(saved.size) + new + ("; files only" if saved.files_only else "")
         if pin := saved.pin:
             yield "pinned:", f"{cell(pin.time)} by {pin.actor}" + (f": {pin.label}" if pin.label else "")
+    if said := rehearsal(operation, saved):
+        yield "rehearsed:", said
     yield from _bandwidth(operation)
     yield from (("warning:", warning) for warning in operation.warnings)
     yield "requested:", f"{cell(operation.requested)} by {operation.actor}"
@@ -73,7 +88,7 @@ def _bandwidth(operation: Operation) -> Iterator[Row]:
     bandwidth = operation.bandwidth
     if bandwidth.basis:
         yield "bandwidth:", f"{rates(bandwidth)}: {bandwidth.verdict}"
-    elif operation.checkpoint and operation.state == "succeeded":
+    elif operation.checkpoint and operation.state == "succeeded" and operation.kind != "verify":
         yield "bandwidth:", bandwidth.verdict
     for label, figure in (("  job's traffic", bandwidth.traffic), ("  probe", bandwidth.probe)):
         if figure.before is not None or figure.after is not None:

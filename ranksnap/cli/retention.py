@@ -137,8 +137,16 @@ def _show_plans(api: "Client", jobs: list[str], as_json: bool) -> None:
     if as_json:
         print_json(plans)
         return
-    Table(("CHECKPOINT", "JOB", "CREATED", "SIZE", "FATE", "FAULT")).print(
-        (f.checkpoint, plan.job, f.created, size(f.size), f"keep: {f.kept}" if f.kept else "remove", f.fault)
+    Table(("CHECKPOINT", "JOB", "CREATED", "SIZE", "REHEARSED", "FATE", "FAULT")).print(
+        (
+            f.checkpoint,
+            plan.job,
+            f.created,
+            size(f.size),
+            "yes" if f.rehearsed else "no",
+            f"keep: {f.kept}" if f.kept else "remove",
+            f.fault,
+        )
         for plan in plans
         for f in plan.fates
     )

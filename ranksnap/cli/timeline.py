@@ -49,7 +49,19 @@ class Lane:
 
     @property
     def busy(self) -> float:
-        return sum(bar.seconds for bar in self.bars)
+        """Time in which two steps ran side by side counts once."""
+        total = reached = 0.0
+        for bar in self.bars:
+            total += max(bar.end - max(bar.start, reached), 0.0)
+            reached = max(reached, bar.end)
+        return total
+
+    def hides(self, bar: Bar) -> bool:
+        """Whether a longer step ran beside it, and would cover it if both were drawn on one line."""
+        middle = bar.start + bar.seconds / 2
+        return any(
+            o.start < middle < o.end and (o.seconds, o.step) > (bar.seconds, bar.step) for o in self.bars
+        )
 
 
 class Timeline:

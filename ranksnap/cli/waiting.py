@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from ranksnap.api.client import Client
 from ranksnap.api.schemas import LinkedOperation
 from ranksnap.cli import report
-from ranksnap.cli.output import print_json, say
+from ranksnap.cli.output import plain, print_json, say
 from ranksnap.cli.session import Outage
 from ranksnap.model.errors import NotFound, RanksnapError, Refused, Unavailable
 from ranksnap.model.retention import StoredCheckpoint
@@ -36,8 +36,9 @@ class _Progress:
             if operation.temporal_ui:
                 say(f"  {operation.temporal_ui}")
             self._shown, self._spoke = 0, now
-        for name, state, _, where, _ in report.step_rows(operation.steps[self._shown :]):
-            say(f"  {now - self._began:5.1f} s  {name} {state} on {where}")
+        for name, state, _, where, note in report.step_rows(operation.steps[self._shown :]):
+            reason = f": {plain(str(note))}" if note and (name, state) == ("rehearse", "skipped") else ""
+            say(f"  {now - self._began:5.1f} s  {name} {state} on {where}{reason}")
             self._shown, self._spoke = len(operation.steps), now
         if now - self._spoke >= max(_REMINDER_SECONDS, (now - self._began) / 10):
             say(f"  {now - self._began:5.1f} s  still running")

@@ -14,15 +14,15 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from ranksnap.ledger.tables import events, head
 from ranksnap.model.errors import Refused
-from ranksnap.model.events import Event, NewEvent
+from ranksnap.model.events import Event, EventBody, NewEvent, OperationRequested
 
-SCHEMA_VERSION = 2
+SCHEMA_VERSION = 3
 """The newest that this release reads. A defaulted field can be added without raising it."""
 
 # An event has the oldest version that can hold it, so that older servers read all that they can.
 _VERSIONS = dict.fromkeys(
     ("checkpoint_pinned", "checkpoint_unpinned", "retention_set", "cancellation_requested"), 2
-)
+) | {"checkpoint_verified": 3}
 
 _STREAM_LOCKS, _END_LOCK = 1, 2
 # Stored digests depend on this list and its order.
@@ -40,6 +40,12 @@ def digest(previous: str, row: Mapping[Any, Any]) -> str:
 
 def _timestamp(time: datetime) -> str:
     return time.replace(tzinfo=time.tzinfo or UTC).astimezone(UTC).isoformat(timespec="microseconds")
+
+
+def _schema_version(body: EventBody) -> int:
+    if isinstance(body, OperationRequested) and body.request.kind == "verify":
+        return 3
+    return _VERSIONS.get(body.type, 1)
 
 
 def decode(row: RowMapping) -> Event:
@@ -115,7 +121,7 @@ async def write(connection: AsyncConnection, new: Sequence[NewEvent]) -> list[in
             "version": versions[event.job],
             "key": event.key,
             "type": event.body.type,
-            "schema_version": _VERSIONS.get(event.body.type, 1),
+            "schema_version": _schema_version(event.body),
             "operation": event.operation,
             "time": event.time,
             "recorded": recorded,

@@ -11,7 +11,7 @@ from ranksnap.ledger.storable import term
 from ranksnap.model import events as ev
 from ranksnap.model.access import Token
 from ranksnap.model.job import Departure, Job, Member
-from ranksnap.model.operation import Operation, OperationRequest
+from ranksnap.model.operation import Kind, Operation, OperationRequest
 from ranksnap.model.retention import Pin, Policy, StoredCheckpoint
 
 Fact = ev.NewEvent | ev.Event
@@ -54,7 +54,21 @@ class Projection:
         return self.policies.get(job) or self.policies.get(ev.ACCESS_STREAM) or Policy()
 
     def open_operation(self, job: str) -> Tracked | None:
-        return next((t for t in self.operations.values() if t.open and t.operation.job == job), None)
+        """The one that has the job. A verify never does, so that it cannot hold up a checkpoint."""
+        return next((t for t in self._open(job) if t.request.kind != "verify"), None)
+
+    def open_verify(self, job: str) -> Tracked | None:
+        return next((t for t in self._open(job) if t.request.kind == "verify"), None)
+
+    def rival(self, job: str, kind: Kind) -> Tracked | None:
+        """What keeps an operation of that kind from being admitted."""
+        return self.open_verify(job) if kind == "verify" else self.open_operation(job)
+
+    def newest_first(self, job: str) -> list[StoredCheckpoint]:
+        return [checkpoint for checkpoint in reversed(self.checkpoints.values()) if checkpoint.job == job]
+
+    def _open(self, job: str) -> Iterator[Tracked]:
+        return (t for t in self.operations.values() if t.open and t.operation.job == job)
 
     def has_member(self, job: str, keeper: str) -> bool:
         found = self.jobs.get(job)
@@ -88,7 +102,9 @@ class Projection:
     def _apply_to_operation(self, event: Fact) -> None:
         body = event.body
         if isinstance(body, ev.OperationRequested):
-            request = body.request
+            request, job = body.request, self.jobs.get(event.job)
+            # Newer checkpoints can be committed while a verify runs, so what it reads is settled here.
+            newest = job.checkpoint if job and request.kind == "verify" else None
             operation = Operation(
                 id=request.id,
                 kind=request.kind,
@@ -97,14 +113,17 @@ class Projection:
                 trace_id=event.trace_id or request.trace_id,
                 state="running",
                 requested=event.time,
-                checkpoint=request.checkpoint,
+                checkpoint=request.checkpoint or newest,
             )
-            self.operations[request.id] = Tracked(operation, request, not self.open_operation(event.job))
+            self.operations[request.id] = Tracked(operation, request, not self.rival(event.job, request.kind))
         if (tracked := self._tracked(event)) is None:
             return
         match body:
             case ev.CheckpointCommitted():
-                tracked.change(checkpoint=body.checkpoint.id, stored_bytes=body.checkpoint.stored_bytes)
+                made = body.checkpoint
+                tracked.change(checkpoint=made.id, stored_bytes=made.stored_bytes, rehearsed=made.rehearsed)
+            case ev.CheckpointVerified():
+                tracked.change(checkpoint=body.checkpoint, rehearsed=body.rehearsed)
             case ev.JobRestored():
                 tracked.change(checkpoint=body.checkpoint)
             case ev.BandwidthMeasured():
@@ -193,6 +212,9 @@ class Projection:
                     pin = Pin(label=body.label, actor=event.actor, time=event.time)
                 stored = self.checkpoints[body.checkpoint]
                 self.checkpoints[stored.id] = stored.model_copy(update={"pin": pin})
+            case ev.CheckpointVerified(rehearsed=True) if body.checkpoint in self.checkpoints:
+                stored = self.checkpoints[body.checkpoint]
+                self.checkpoints[stored.id] = stored.model_copy(update={"rehearsed": True})
 
 
 def subjects(event: Fact) -> set[tuple[str, str]]:
@@ -216,6 +238,9 @@ def _named(body: ev.EventBody) -> Iterator[tuple[str, str | None]]:
         case ev.CheckpointCommitted():
             yield "checkpoint", body.checkpoint.id
             yield from (("node", node) for node in body.checkpoint.nodes)
+        case ev.CheckpointVerified():
+            yield "checkpoint", body.checkpoint
+            yield from (("node", node) for node in body.nodes)
         case ev.CheckpointRemoved() | ev.CheckpointPinned() | ev.CheckpointUnpinned():
             yield "checkpoint", body.checkpoint
         case ev.JobRestored():

@@ -69,7 +69,7 @@ async def _add_holdings(connection: AsyncConnection, state: Projection, jobs: se
 
 
 async def load_holdings(connection: AsyncConnection, job: str) -> Projection:
-    """A job's checkpoints, the policies that can apply to it, and its operation in progress."""
+    """A job's checkpoints, the policies that can apply to it, and its operations in progress."""
     state = Projection()
     await _add_holdings(connection, state, {job})
     for row in await _rows(connection, tables.operations, _is_open([job])):
@@ -92,7 +92,13 @@ async def load(connection: AsyncConnection, events: Sequence[Fact]) -> Projectio
                 keepers.add(body.keeper)
             case ev.JobRestored():
                 keepers.update(member.keeper for member in body.members)
-            case ev.CheckpointRemoved() | ev.CheckpointPinned() | ev.CheckpointUnpinned() | ev.RetentionSet():
+            case (
+                ev.CheckpointRemoved()
+                | ev.CheckpointPinned()
+                | ev.CheckpointUnpinned()
+                | ev.RetentionSet()
+                | ev.CheckpointVerified()
+            ):
                 holders.add(event.job)
             case ev.TokenCreated() | ev.TokenRevoked():
                 tokens.add(body.name)
@@ -139,8 +145,8 @@ async def save(connection: AsyncConnection, state: Projection, applied: Sequence
                 await connection.execute(
                     tables.checkpoints.delete().where(tables.checkpoints.c.id == body.checkpoint)
                 )
-            case ev.CheckpointPinned() | ev.CheckpointUnpinned() if kept := state.checkpoints.get(
-                body.checkpoint
+            case ev.CheckpointPinned() | ev.CheckpointUnpinned() | ev.CheckpointVerified() if (
+                kept := state.checkpoints.get(body.checkpoint)
             ):
                 update = tables.checkpoints.update().where(tables.checkpoints.c.id == kept.id)
                 await connection.execute(update.values(document=kept.model_dump_json()))

@@ -84,6 +84,11 @@ class Retention:
             func.row_number().over(partition_by=stored.job, order_by=stored.position.desc()).label("rank"),
             cast(document["created"].astext, TIMESTAMP(timezone=True)).label("created"),
             document["pin"].astext.label("pin"),
+            stored.position,
+            func.max(stored.position)
+            .filter(document["rehearsed"].astext == "true")
+            .over(partition_by=stored.job)
+            .label("last_rehearsed"),
         ).subquery()
         policy = cast(func.coalesce(own.c.document, default.c.document), JSONB)
         last, seconds = (cast(policy[name].astext, Float) for name in ("keep_last", "keep_seconds"))
@@ -94,6 +99,7 @@ class Retention:
             .outerjoin(default, default.c.job == ev.ACCESS_STREAM)
             .where(func.coalesce(last, seconds).is_not(None), ranked.c.pin.is_(None))
             .where(ranked.c.rank > func.coalesce(last, 1), or_(seconds.is_(None), age >= seconds))
+            .where(ranked.c.position.is_distinct_from(ranked.c.last_rehearsed))
         )
         async with self._database.transaction() as connection:
             if not await connection.scalar(select(true()).select_from(tables.policies).limit(1)):
@@ -104,9 +110,14 @@ class Retention:
         """What the ledger alone says, with the checkpoints by id. It has no survivor yet."""
         async with self._database.transaction() as connection:
             state = await projection_tables.load_holdings(connection, term(job))
-        policy, running = state.policy(job), state.open_operation(job)
-        newest_first = list(reversed(state.checkpoints.values()))
-        found = fates(newest_first, policy, running.request if running else None, datetime.now(UTC))
+        policy, running, verify = state.policy(job), state.open_operation(job), state.open_verify(job)
+        found = fates(
+            state.newest_first(job),
+            policy,
+            running.request if running else None,
+            datetime.now(UTC),
+            verify.operation.checkpoint if verify else None,
+        )
         return Plan(job=job, policy=policy, fates=tuple(found)), state.checkpoints
 
     async def expire(self, expiry: Expiry) -> None:
@@ -114,8 +125,9 @@ class Retention:
         order = expiry.order
 
         def plan_still_holds(state: Projection, event: ev.NewEvent) -> list[ev.NewEvent]:
-            if expiry.survivor not in state.checkpoints:
-                raise Refused(f"checkpoint {expiry.survivor}, which was to stay, has been removed.")
+            for survivor in filter(None, (expiry.survivor, expiry.rehearsed_survivor)):
+                if survivor not in state.checkpoints:
+                    raise Refused(f"checkpoint {survivor}, which was to stay, has been removed.")
             if state.policy(order.job) != expiry.policy:
                 raise Refused(f"the retention policy of job {order.job} has changed.")
             return rules.checkpoint_is_unused(state, event)

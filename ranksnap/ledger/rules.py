@@ -9,7 +9,7 @@ from ranksnap.model.events import (
     OperationFinished,
     OperationRequested,
 )
-from ranksnap.model.retention import needs
+from ranksnap.model.retention import last_rehearsed, needs
 
 _REVIVING = ("restore", "migrate")
 
@@ -20,7 +20,7 @@ def no_checkpoint(checkpoint: str) -> NotFound:
 
 def one_operation_at_a_time(state: Projection, event: NewEvent) -> list[NewEvent]:
     assert isinstance(event.body, OperationRequested)
-    if (other := state.open_operation(event.job)) is None:
+    if (other := state.rival(event.job, event.body.request.kind)) is None:
         return []
     busy, asked = other.operation, event.body.request.id
     refusal = OperationFinished(
@@ -75,4 +75,10 @@ def checkpoint_is_unused(state: Projection, event: NewEvent) -> list[NewEvent]:
             f"checkpoint {checkpoint} may be in use by {other.request.kind} {other.request.id}. "
             "Remove it when that has ended."
         )
+    if (other := state.open_verify(event.job)) and other.operation.checkpoint == checkpoint:
+        raise Refused(
+            f"checkpoint {checkpoint} is in use by verify {other.request.id}. Remove it when that has ended."
+        )
+    if event.body.policy and checkpoint == last_rehearsed(state.newest_first(event.job)):
+        raise Refused(f"checkpoint {checkpoint} is the last of job {event.job} that was rehearsed.")
     return []

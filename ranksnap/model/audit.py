@@ -27,6 +27,7 @@ EventType = Literal[
     "step_undone",
     "step_undo_failed",
     "checkpoint_committed",
+    "checkpoint_verified",
     "checkpoint_removed",
     "checkpoint_pinned",
     "checkpoint_unpinned",

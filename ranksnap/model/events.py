@@ -65,6 +65,16 @@ class CheckpointCommitted(Record):
     checkpoint: Checkpoint
 
 
+class CheckpointVerified(Record):
+    """All of it was read from the store, on nodes that fit it."""
+
+    type: Literal["checkpoint_verified"] = "checkpoint_verified"
+    checkpoint: str
+    nodes: tuple[str, ...]
+    rehearsed: bool
+    """Each of those nodes also restored its image on trial."""
+
+
 class CheckpointRemoved(Record):
     type: Literal["checkpoint_removed"] = "checkpoint_removed"
     checkpoint: str
@@ -145,6 +155,7 @@ EventBody = Annotated[
     | CancellationRequested
     | StepEnded
     | CheckpointCommitted
+    | CheckpointVerified
     | CheckpointRemoved
     | CheckpointPinned
     | CheckpointUnpinned

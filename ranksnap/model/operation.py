@@ -11,7 +11,7 @@ from ranksnap.model.includes import Includes
 from ranksnap.model.job import Member
 from ranksnap.model.record import Record
 
-Kind = Literal["checkpoint", "restore", "migrate", "kill"]
+Kind = Literal["checkpoint", "restore", "migrate", "kill", "verify"]
 
 Outcome = Literal["succeeded", "rolled_back", "refused", "failed"]
 """`rolled_back` and `refused` leave the job as it was. After `failed`, a rank needs attention."""
@@ -30,7 +30,7 @@ class OperationRequest(Record):
     dry_run: bool = False
     max_pause_seconds: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     checkpoint: OperationId | None = None
-    """What to restore. By default, the job's newest checkpoint."""
+    """What to restore or verify. By default, the job's newest checkpoint."""
     node_map: dict[Name, Name] = Field(default_factory=dict)
     gpu_map: dict[str, str] = Field(default_factory=dict)
     force: bool = False
@@ -73,7 +73,9 @@ class Operation(Record):
     requested: datetime
     finished: datetime | None = None
     checkpoint: str | None = None
-    """The checkpoint that it made, or restored."""
+    """The checkpoint that it made, restored or verified."""
+    rehearsed: bool | None = None
+    """If it made or verified a checkpoint: whether it restored every node's image on trial."""
     pause_seconds: float | None = None
     stored_bytes: int = 0
     steps: tuple[StepRecord, ...] = ()

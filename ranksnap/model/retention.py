@@ -1,6 +1,6 @@
 """Which of a job's checkpoints are kept, and why."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Annotated, Literal
 
@@ -15,7 +15,16 @@ MAX_LABEL = 256
 
 KeepLast = Annotated[int, Field(ge=1, le=MAX_KEEP_LAST)]
 KeepSeconds = Annotated[float, Field(gt=0, le=MAX_KEEP_SECONDS, allow_inf_nan=False)]
-Reason = Literal["pinned", "in use", "no policy", "newest", "recent", "last restorable", "none restorable"]
+Reason = Literal[
+    "pinned",
+    "in use",
+    "no policy",
+    "newest",
+    "recent",
+    "last rehearsed",
+    "last restorable",
+    "none restorable",
+]
 
 
 class Policy(Record):
@@ -64,6 +73,7 @@ class Fate(Record):
     """None if it is to be removed."""
     fault: str | None = None
     """Why it cannot be restored, if the store was looked at and showed that."""
+    rehearsed: bool = False
 
 
 class Plan(Record):
@@ -73,6 +83,8 @@ class Plan(Record):
     """Newest first."""
     survivor: str | None = None
     """One that is kept, and was found whole in the store. Nothing is removed without one."""
+    rehearsed_survivor: str | None = None
+    """The same among those that were rehearsed, if there is one."""
 
     @property
     def due(self) -> list[str]:
@@ -93,6 +105,7 @@ class Expiry(Record):
     policy: Policy
     survivor: str
     checkpoints: tuple[str, ...]
+    rehearsed_survivor: str | None = None
 
 
 class Retained(Record):
@@ -110,10 +123,20 @@ def needs(request: OperationRequest, checkpoint: str) -> bool:
     return reads or request.id == checkpoint
 
 
+def last_rehearsed(checkpoints: Iterable[Checkpoint]) -> str | None:
+    """`checkpoints` are one job's, newest first."""
+    return next((checkpoint.id for checkpoint in checkpoints if checkpoint.rehearsed), None)
+
+
 def fates(
-    checkpoints: Sequence[StoredCheckpoint], policy: Policy, running: OperationRequest | None, now: datetime
+    checkpoints: Sequence[StoredCheckpoint],
+    policy: Policy,
+    running: OperationRequest | None,
+    now: datetime,
+    verifying: str | None = None,
 ) -> list[Fate]:
-    """`checkpoints` are one job's, newest first. The newest stays under every policy."""
+    """`checkpoints` are one job's, newest first. The newest and the last rehearsed always stay."""
+    proven = last_rehearsed(checkpoints)
 
     def reason(rank: int, checkpoint: StoredCheckpoint) -> Reason | None:
         if checkpoint.pin:
@@ -124,9 +147,11 @@ def fates(
             return "newest"
         if policy.keep_seconds and (now - checkpoint.created).total_seconds() < policy.keep_seconds:
             return "recent"
-        return "in use" if running and needs(running, checkpoint.id) else None
+        if checkpoint.id == proven:
+            return "last rehearsed"
+        return "in use" if checkpoint.id == verifying or (running and needs(running, checkpoint.id)) else None
 
     return [
-        Fate(checkpoint=c.id, created=c.created, size=c.size, kept=reason(rank, c))
+        Fate(checkpoint=c.id, created=c.created, size=c.size, kept=reason(rank, c), rehearsed=c.rehearsed)
         for rank, c in enumerate(checkpoints)
     ]

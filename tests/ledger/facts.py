@@ -40,7 +40,7 @@ def step(number, name, node, state="completed", note="", gpus=(), seconds=0.25, 
     return event(body, op(number), **fields)
 
 
-def committed(number, job="train", **fields):
+def committed(number, job="train", rehearsed=False, **fields):
     checkpoint = Checkpoint(
         id=op(number),
         job=job,
@@ -49,8 +49,14 @@ def committed(number, job="train", **fields):
         digest="d" * 64,
         size=4096,
         stored_bytes=1024,
+        rehearsed=rehearsed,
     )
     return event(ev.CheckpointCommitted(checkpoint=checkpoint), op(number), job, **fields)
+
+
+def verified(number, checkpoint, rehearsed=True, **fields):
+    body = ev.CheckpointVerified(checkpoint=op(checkpoint), nodes=("n3", "n4"), rehearsed=rehearsed)
+    return event(body, op(number), **fields)
 
 
 def removed(number, **fields):
@@ -68,5 +74,6 @@ def finished(number, outcome="succeeded", error=None, pause=None, **fields):
     )
 
 
-def checkpointed(number, **fields):
-    return [requested(number, **fields), committed(number, **fields), finished(number, **fields)]
+def checkpointed(number, rehearsed=False, **fields):
+    made = committed(number, rehearsed=rehearsed, **fields)
+    return [requested(number, **fields), made, finished(number, **fields)]

@@ -164,7 +164,7 @@ async def act_at_random(ledger, seed, turns):
                 case 2 | 3:
                     operations[job].append(operations[job][-1] + 1)
                     await ledger.admit(
-                        f.requested(operations[job][-1], rng.choice(["checkpoint", "restore"]), job)
+                        f.requested(operations[job][-1], rng.choice(["checkpoint", "restore", "verify"]), job)
                     )
                 case 4:
                     await ledger.append([f.step(number, "dump", node, job=job), f.committed(number, job=job)])
@@ -182,6 +182,7 @@ async def act_at_random(ledger, seed, turns):
                     await ledger.retention.set(rng.choice("ab"), None, "research")
                 case 9:
                     saved = await ledger.checkpoint(f.op(number))
+                    await ledger.append([f.verified(operations[job][-1], number, turn % 2 == 0, job=job)])
                     await ledger.retention.pin(saved, rng.choice([None, "best"]), "research")
                 case 10:
                     step = rng.choice(["quiesce", "restore", "resume"])

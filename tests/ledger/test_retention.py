@@ -64,6 +64,46 @@ async def test_a_checkpoint_that_a_restore_reads_is_not_due(ledger):
     assert await due(ledger) == [2]
 
 
+async def rehearse(ledger, number, checkpoint):
+    asked = f.requested(number, "verify", checkpoint=f.op(checkpoint))
+    await ledger.append([asked, f.verified(number, checkpoint), f.finished(number)])
+
+
+async def test_the_last_rehearsed_stays_until_a_newer_one_has_been_rehearsed(ledger):
+    await ledger.retention.set("train", Policy(keep_last=4), "research")
+    await rehearse(ledger, 8, checkpoint=1)
+    assert await due(ledger) == []
+    await pin(ledger, 1)
+    await rehearse(ledger, 9, checkpoint=3)
+    await ledger.retention.set("train", Policy(keep_seconds=1), "research")
+    assert await due(ledger) == [2, 4]
+    await ledger.append(f.checkpointed(6, rehearsed=True))
+    assert await due(ledger) == [2, 3, 4, 5]
+
+
+async def test_no_policy_removes_the_last_rehearsed_but_a_person_may(ledger):
+    await ledger.retention.set("train", policy := Policy(keep_last=1), "research")
+    order = RetentionOrder(job="train", actor="retention")
+    expiry = Expiry(order=order, policy=policy, survivor=f.op(5), checkpoints=(f.op(1), f.op(2)))
+    await rehearse(ledger, 9, checkpoint=2)
+    with pytest.raises(Refused, match="last of job train that was rehearsed"):
+        await ledger.retention.expire(expiry)
+    await ledger.remove_checkpoint(f.removed(2))
+    with pytest.raises(Refused, match=f"{f.op(2)}, which was to stay"):
+        await ledger.retention.expire(expiry.model_copy(update={"rehearsed_survivor": f.op(2)}))
+
+
+async def test_a_verify_of_the_newest_protects_that_one_alone_while_newer_ones_come(ledger):
+    await ledger.retention.set("train", Policy(keep_last=1), "research")
+    await ledger.admit(f.requested(9, "verify"))
+    await ledger.append(f.checkpointed(6))
+    assert await due(ledger) == [1, 2, 3, 4]
+    with pytest.raises(Refused, match=f"in use by verify {f.op(9)}"):
+        await ledger.remove_checkpoint(f.removed(5))
+    await ledger.append([f.finished(9, "refused")])
+    await ledger.remove_checkpoint(f.removed(5))
+
+
 @pytest.mark.parametrize("change", ["pinned", "in use", "was to stay", "has changed", None])
 async def test_a_plan_that_has_been_overtaken_removes_nothing(ledger, change):
     policy = Policy(keep_last=1)

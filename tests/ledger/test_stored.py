@@ -65,11 +65,43 @@ async def test_no_view_can_be_written_to(sql):
     assert [view["is_updatable"] for view in views] == ["NO"] * 7
 
 
-async def test_an_upgrade_keeps_the_locks_and_steps_that_were_recorded_before_it(database_url):
-    engine = create_async_engine(database_url.replace("postgresql:", "postgresql+asyncpg:"))
+async def upgrade_to(url, revision):
+    engine = create_async_engine(url.replace("postgresql:", "postgresql+asyncpg:"))
     async with engine.begin() as connection:
-        await connection.run_sync(lambda c: database._upgrade(c, "0002"))
+        await connection.run_sync(lambda c: database._upgrade(c, revision))
     await engine.dispose()
+
+
+async def test_an_upgrade_shows_earlier_checkpoints_as_not_rehearsed_as_a_rebuild_does(database_url):
+    await upgrade_to(database_url, "0003")
+    await load(database_url, version=2)
+    sql, ledger = await asyncpg.connect(database_url), Ledger(database_url)
+    for table in ("operations", "checkpoints"):
+        await sql.execute(f"UPDATE {table} SET document = (document::jsonb - 'rehearsed')::text")
+    await ledger.migrate()
+
+    async def views():
+        return [
+            await sql.fetch(f"SELECT * FROM audit.{v} ORDER BY id") for v in ("operations", "checkpoints")
+        ]
+
+    operations, checkpoints = await views()
+    assert [row["rehearsed"] for row in operations] == [False, None, False, None, None]
+    assert [row["rehearsed"] for row in checkpoints] == [False]
+    await ledger.audit.rebuild()
+    assert await views() == [operations, checkpoints]
+
+    await ledger.admit(f.requested(1, "verify"))
+    await ledger.admit(f.requested(2))
+    await ledger.append([f.verified(1, 0xC3)])
+    assert await sql.fetchval("SELECT rehearsed FROM audit.checkpoints") is True
+    assert (await ledger.audit.verify(rows(2)[-1]["digest"])).intact
+    await sql.close()
+    await ledger.close()
+
+
+async def test_an_upgrade_keeps_the_locks_and_steps_that_were_recorded_before_it(database_url):
+    await upgrade_to(database_url, "0002")
     sql, ledger = await asyncpg.connect(database_url), Ledger(database_url)
     await sql.execute(
         "INSERT INTO events SELECT * FROM json_populate_recordset(NULL::events, $1)", json.dumps(rows(1))
