@@ -1,11 +1,14 @@
 """The RDMA steps of a checkpoint and a restore, on one node."""
 
+import secrets
+import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 from ranksnap.model.errors import NotQuiet, StepError
+from ranksnap.model.key_exchange import KeyRound, KeyStanding
 from ranksnap.model.process import Process
 from ranksnap.model.rdma import AdapterIds, DrainReport, IdTable, RdmaDevice, RdmaUse
 from ranksnap.node.control import Answer, Channel, printable
@@ -46,11 +49,17 @@ def _table_lines(tables: Sequence[IdTable]) -> Iterator[str]:
 
 
 class Verbs:
-    """Every call may be repeated, and all state is in the job, so any keeper can make the next one."""
+    """Every call may be repeated. What a restore needs is in the job, and so in its checkpoint."""
 
     def __init__(self, control: Path) -> None:
         self._channel = Channel(control, "verbs")
         self._identity = Identity(self._channel)
+        self._turn = threading.Lock()
+        """Keeps an operation from taking the ranks in the middle of `exchange_keys`."""
+        self._held = False
+        """Whether an operation has the ranks: from a drain or a rebuild until the release."""
+        self._mark = secrets.token_hex(8)
+        self._awaiting_keys = False
 
     def members(self, processes: Sequence[Process]) -> list[Process]:
         """Those that use verbs."""
@@ -76,6 +85,7 @@ class Verbs:
 
     def drain(self, processes: Sequence[Process], timeout: float) -> DrainReport:
         """Holds new sends and waits for those in flight. Raises `NotQuiet`, naming the queue pair."""
+        self._hold()
         self._channel.close_gate()
         if not self._identity.devices():  # a survey reads them, outside the pause
             self._identity.record()
@@ -101,6 +111,7 @@ class Verbs:
         ]
         if sum(report.ranks > 0 for report in reports) > 1 and any(report.gpu_memory for report in reports):
             lines.append("await-keys\n")
+            self._awaiting_keys = True
         self._wait(processes, "seal", timeout, "".join(lines))
         # Sealed ranks cannot change any more, so this look is the one that counts.
         answers, problems = self._inspect(processes)
@@ -120,6 +131,7 @@ class Verbs:
 
     def rebuild(self, processes: Sequence[Process]) -> IdTable:
         """Makes new objects, on this node's devices, for ranks that CRIU has just restored."""
+        self._hold()
         self._identity.publish()
         adapters = self._table(self._channel.ask(processes, "rebuild", timeout=_WORK_SECONDS)).adapters
         return IdTable(adapters=adapters, changed=bool(adapters))
@@ -129,12 +141,14 @@ class Verbs:
         if any(table.changed for table in tables):
             self._publish(tables)
         self._channel.ask(processes, "connect", timeout=_WORK_SECONDS)
+        self._awaiting_keys = False
 
     def release(self, processes: Sequence[Process]) -> None:
         """The undo of `drain` and `seal`."""
         body = ""
         with ExitStack() as afterwards:
-            afterwards.callback(self._channel.open_gate)
+            if not self._awaiting_keys:  # a process that began now would send under the old keys
+                afterwards.callback(self._channel.open_gate)
             afterwards.callback(
                 lambda: self._channel.ask(processes, "release", body, timeout=_ANSWER_SECONDS)
             )
@@ -144,6 +158,26 @@ class Verbs:
                 # Keys have changed and no `connect` came. The ranks of this node can still be told.
                 self._publish([self.register_gpu_memory(processes)], keep_others=True)
                 body = "reload\n"
+        self._held = False
+
+    def exchange_keys(self, processes: Sequence[Process], order: KeyRound) -> KeyStanding:
+        """One round of `workflows/key_exchange.py`. Unlike the steps, it may come at any time."""
+        with self._turn:
+            if self._held:
+                raise NotQuiet("an operation still holds the ranks")
+            if order.marks and self._mark not in order.marks:
+                raise NotQuiet("a later operation has drained the ranks")
+            table = None
+            if order.tables:
+                self.connect(processes, order.tables)
+                self._channel.open_gate()
+            elif order.marks:
+                table = self.register_gpu_memory(processes)
+            return KeyStanding(mark=self._mark, waiting=self._awaiting_keys, table=table)
+
+    def _hold(self) -> None:
+        with self._turn:
+            self._held, self._mark = True, secrets.token_hex(8)
 
     def _wait(self, processes: Sequence[Process], verb: str, seconds: float, body: str = "") -> list[Answer]:
         body = f"within {round(seconds * 1000)}\n{body}"
