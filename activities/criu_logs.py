@@ -14,7 +14,7 @@ from ranksnap.storage import Store
 
 log = logging.getLogger(__name__)
 
-_STEPS = ("dump", "restore")
+_STEPS = ("dump", "rehearse", "restore")
 _TAIL_BYTES = 1 << 20
 _WAIT_SECONDS = 0.5
 _PAUSES = (1, 5, 30, 120, 0)
@@ -68,7 +68,7 @@ async def _send(store: Store, key: str, text: bytes) -> None:
 
 
 async def criu_logs(store: Store, operation: Operation) -> list[NodeLog]:
-    """One for each node on which a dump or a restore failed."""
+    """One for each node on which a dump, a rehearsal or a restore failed."""
     failed = {
         (s.node, s.step) for s in operation.steps if s.node and s.state == "failed" and s.step in _STEPS
     }

@@ -2,6 +2,8 @@
 
 import asyncio
 import hashlib
+import tempfile
+from pathlib import Path
 from typing import TypeVar
 
 from ranksnap import paths, release
@@ -29,6 +31,7 @@ from ranksnap.model.steps import (
     Presence,
     Probed,
     Quiesced,
+    Rehearsal,
     Revived,
     Surveyed,
     Target,
@@ -38,13 +41,14 @@ from ranksnap.model.steps import (
     Watched,
     WatchOrder,
 )
-from ranksnap.node import bandwidth, host, keepers, warm
+from ranksnap.node import bandwidth, host, keepers, spare_room, warm
 from ranksnap.node.agent import Agent
 from ranksnap.node.criu_images import saved_footprint
 from ranksnap.node.gpu import Staging
 from ranksnap.node.image import Image
 from ranksnap.node.job_folder import JobFolder, Stay, departure_event
 from ranksnap.node.keeper_protocol import Census, LeaseState, RemoteLaunch, UndoOrder
+from ranksnap.node.rehearsal.stage import Stage
 from ranksnap.node.streams import read_log
 from ranksnap.settings import Settings
 from ranksnap.storage import Store
@@ -62,6 +66,7 @@ class Node:
         self._store = store
         self._agent = agent
         self._renewals = renewals
+        self._stage = Stage()
 
     # Checkpoint
 
@@ -70,7 +75,8 @@ class Node:
         self._demand_release(call)
         await asyncio.to_thread(warm.expire)
         here = await asyncio.to_thread(host.describe, self._settings)
-        return await self._step(call, "preflight", here, Surveyed)
+        surveyed = await self._step(call, "preflight", here, Surveyed)
+        return surveyed.model_copy(update={"rehearses": True})
 
     @durable
     async def stage(self, call: Call, nothing: Nothing) -> Done:
@@ -117,6 +123,16 @@ class Node:
         note = f"{tree.stored_bytes:,} of {tree.size:,} bytes were new"
         saved = NodeImage(node=node, tree=tree, footprint=footprint, index=stay.index)
         return Uploaded(image=saved, closing=image.read().closing, note=note)
+
+    @durable
+    async def rehearse(self, call: Call, order: Rehearsal) -> Done:
+        with tempfile.NamedTemporaryFile(dir=paths.node_dir(), prefix="rehearsal-", suffix=".log") as file:
+            log, operation = Path(file.name), call.attempt.operation
+            async with criu_log_kept(self._store, log, operation, self._settings.node, "rehearse"):
+                done = await self._stage.rehearse(Image.of(call.attempt), order.placement, log)
+        if order.paused:
+            await self._demand_lease(call)
+        return done
 
     @durable
     async def stop(self, call: Call, dismissal: Dismissal) -> Presence:
@@ -169,9 +185,12 @@ class Node:
     async def check_target(self, call: Call, target: Target) -> TargetChecked:
         self._demand_release(call)
         stays = (folder.stay() for folder in JobFolder.running())
-        if any(stay.job == call.attempt.job and stay.keeper != target.replaces for stay in stays):
+        own = [stay.keeper for stay in stays if stay.job == call.attempt.job]
+        if own and target.trial:
+            spare_room.demand(target.footprint, self._settings.node)
+        elif any(keeper != target.replaces for keeper in own):
             raise Refused(f"job {call.attempt.job} is running on {self._settings.node}. Stop it first.")
-        leaving = (await self._census(target.replaces)).processes if target.replaces else ()
+        leaving = [process for keeper in own for process in (await self._census(keeper)).processes]
         pids, caller = [process.pid for process in leaving], self._agent.waiting.caller(call.keeper)
         return await asyncio.to_thread(host.check_target, self._settings, target, pids, caller)
 
@@ -203,6 +222,14 @@ class Node:
         async with transfer_progress(self._settings.node) as progress:
             await self._store.download(saved.tree, image.folder, progress, trusted=trusted)
         return kept
+
+    @durable
+    async def read_image(self, call: Call, placement: Placement) -> Done:
+        """Takes every byte from the store, whatever the node has kept."""
+        (image := Image.of(call.attempt)).create()
+        async with transfer_progress(self._settings.node) as progress:
+            await self._store.download(placement.image.tree, image.folder, progress)
+        return Done(note=f"{placement.image.tree.size:,} bytes")
 
     @durable
     async def restore(self, call: Call, nothing: Nothing) -> Revived:

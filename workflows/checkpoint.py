@@ -17,18 +17,29 @@ from ranksnap.model.job import Job
 from ranksnap.model.manifest import Manifest, NodeImage
 from ranksnap.model.operation import OperationRequest
 from ranksnap.model.placement import cut_short
-from ranksnap.model.steps import CutRound, Done, DrainReports, IdTables, Nothing, Uploaded, UploadOrder
+from ranksnap.model.steps import (
+    CutRound,
+    Done,
+    DrainReports,
+    IdTables,
+    Nothing,
+    Rehearsal,
+    Surveyed,
+    Uploaded,
+    UploadOrder,
+)
 from ranksnap.workflows import bandwidth
 from ranksnap.workflows.calls import Patience, on_server
 from ranksnap.workflows.housekeeping import drop_in_background
 from ranksnap.workflows.kill import dismiss
 from ranksnap.workflows.operation import Operation
-from ranksnap.workflows.saga import Saga, tables_of
+from ranksnap.workflows.saga import Beside, Saga, tables_of
 
 ATTEMPTS = 4
 _BREATH_SECONDS = 0.5
 _STOP_SECONDS = 600.0
 """How long a committed --stop waits for a node that is away."""
+_TOO_OLD = Done(skipped=True, note="its agent is of a release that cannot")
 
 Approval = Callable[[Sequence[Footprint]], Awaitable[None]]
 
@@ -70,7 +81,8 @@ class Capture:
 
     async def _attempt(self, saga: Saga) -> Manifest | None:
         journal = self._operation.journal
-        footprints = await self._preflight(saga)
+        surveyed = await self._preflight(saga)
+        footprints = [result.footprint for result in surveyed]
         if self._operation.request.dry_run:
             return None
         files_only = self._operation.request.files_only
@@ -81,10 +93,7 @@ class Capture:
 
         journal.flush()
         self._uploading = True
-        orders = dict.fromkeys(saga.calls, UploadOrder(paused=self._stop))
-        uploaded = await saga.step_each(Node.upload, orders, undo=Node.drop_image, transfer=True)
-        _demand_exact_cut(uploaded)
-        manifest = await self._commit([result.image for result in uploaded], before)
+        manifest = await self._commit(await self._upload(saga, surveyed), before)
         self._uploading = False
         saga.settle()
 
@@ -114,15 +123,36 @@ class Capture:
         await saga.step(Node.cuda_checkpoint, reports, undo=Node.cuda_restore)
         return self._before
 
-    async def _preflight(self, saga: Saga) -> list[Footprint]:
+    async def _preflight(self, saga: Saga) -> list[Surveyed]:
         try:
             surveyed = await saga.step(Node.preflight, Nothing())
         except RankLost as error:
             raise Refused(str(error)) from None  # it was lost before this attempt touched anything
-        footprints = [result.footprint for result in surveyed]
         if self._approve:
-            await self._approve(footprints)
-        return footprints
+            await self._approve([result.footprint for result in surveyed])
+        return surveyed
+
+    async def _upload(self, saga: Saga, surveyed: Sequence[Surveyed]) -> list[NodeImage]:
+        """Each node rehearses its image meanwhile. One that does not restore fails the checkpoint."""
+        wanted = saga.attempt.limits.rehearse and not saga.attempt.files_only
+        able = [node for node, found in zip(saga.calls, surveyed, strict=True) if wanted and found.rehearses]
+        rehearsals = Beside(Node.rehearse, dict.fromkeys(able, Rehearsal(paused=self._stop)))
+        orders = dict.fromkeys(saga.calls, UploadOrder(paused=self._stop))
+        uploaded = await saga.step_each(
+            Node.upload, orders, undo=Node.drop_image, transfer=True, beside=rehearsals
+        )
+        _demand_exact_cut(uploaded)
+        ended = {node: rehearsals.results.get(node, _TOO_OLD) for node in saga.calls}
+        if skipped := [node for node, result in ended.items() if wanted and result.skipped]:
+            others = f" and {len(skipped) - 1} more nodes" if skipped[1:] else ""
+            self._operation.warnings.append(
+                f"the checkpoint was not rehearsed on {skipped[0]}{others}: {ended[skipped[0]].note}. "
+                f"`ranksnap verify {self._operation.request.id}` tries again."
+            )
+        return [
+            result.image.model_copy(update={"rehearsed": not ended[result.image.node].skipped})
+            for result in uploaded
+        ]
 
     async def _commit(self, images: list[NodeImage], before: Reading) -> Manifest:
         """The one decision. The store takes a manifest only if the checkpoint has not been dropped."""

@@ -83,6 +83,8 @@ class Done(Record):
 
 class Surveyed(Done):
     footprint: Footprint
+    rehearses: bool = False
+    """The node's agent knows the step `rehearse`."""
 
 
 class CutRound(Record):
@@ -144,6 +146,8 @@ class Target(Record):
     gpu_map: dict[str, str]
     replaces: str | None = None
     """In a migration: the job's keeper on this node, whose ports will be free by then."""
+    trial: bool = False
+    """For a verify: the job may run on this node, and is then taken to be gone before a restore."""
 
 
 class TargetChecked(Done):
@@ -176,6 +180,8 @@ class Rehearsal(Record):
 
     placement: Placement | None = None
     """By default, the image is the one that the node has just dumped."""
+    paused: bool = False
+    """As for an upload."""
 
 
 class WatchOrder(Record):

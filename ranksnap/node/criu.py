@@ -6,6 +6,7 @@ must give up, it answers CRIU's next notice with a failure, and CRIU cleans up.
 
 import os
 import re
+import signal
 import socket
 import subprocess
 from collections.abc import Callable, Iterable, Mapping
@@ -31,7 +32,7 @@ class Criu:
         self._tools = tools
         self._namespaces = namespaces
         self._log = log
-        self._process: subprocess.Popen[bytes]
+        self._process: subprocess.Popen[bytes] | None = None
         self._request = criu_schema.message(tools, "criu_req")
         self._response = criu_schema.message(tools, "criu_resp")
 
@@ -44,20 +45,73 @@ class Criu:
         options = {"pid": LEADER, "leave_running": True, "link_remap": True, "ghost_limit": _GHOST_LIMIT}
         self._call("DUMP", images, options, {"pre-dump": before, "post-dump": after}, {})
 
-    def restore(self, images: Path, pids: Iterable[int], streams: Mapping[str, int], owner: Caller) -> None:
-        """`pids` are those of the image's threads. They come back in the owner's cgroups."""
+    def restore(
+        self,
+        images: Path,
+        pids: Iterable[int],
+        streams: Mapping[str, int],
+        owner: Caller,
+        approve: Callable[[list[int]], None] = lambda _: None,
+    ) -> None:
+        """`pids` are those of the image's threads. They come back in the owner's cgroups.
 
+        `approve` gets the processes once they hold their files, and are still root's. If it raises, they
+        end before their owner could have reached them.
+        """
+        self._restore(images, pids, streams, owner, approve, {})
+
+    def rehearse(self, images: Path, pids: Iterable[int], streams: Mapping[str, int], owner: Caller) -> None:
+        """Restores all, and kills the processes where CRIU has nothing left to do but let them go."""
+        came_back = False
+
+        def strike() -> None:
+            nonlocal came_back
+            came_back = True
+            self.kill_restored()
+
+        try:
+            self._restore(images, pids, streams, owner, lambda _: None, {"pre-resume": strike})
+        except StepError:
+            if not came_back:
+                raise
+
+    def kill_restored(self) -> None:
+        processes.send_signal(self._restored(), signal.SIGKILL)
+
+    def _own(self) -> list[int]:
+        """CRIU itself, once it has started."""
+        return processes.children(self._process.pid) if self._process else []
+
+    def _restored(self) -> list[int]:
+        return [
+            pid for parent in (*self._own(), self._namespaces.init) for pid in processes.descendants(parent)
+        ]
+
+    def _restore(
+        self,
+        images: Path,
+        pids: Iterable[int],
+        streams: Mapping[str, int],
+        owner: Caller,
+        approve: Callable[[list[int]], None],
+        more: Mapping[str, Callable[[], None]],
+    ) -> None:
         def confine() -> None:
             """Once CRIU has loaded its libraries and probed the kernel's devices."""
-            for pid in processes.children(self._process.pid):
+            for pid in self._own():
                 cgroups.join(pid, owner.cgroups)
             if not owner.is_root:
                 self._namespaces.forbid_links()
 
+        def restored() -> None:
+            self._namespaces.after_restore()
+            approve(self._restored())
+
         self._namespaces.before_restore(pids)
         options = {"inherit_fd": [{"key": key, "fd": fd} for key, fd in streams.items()]}
-        notices = {"pre-restore": confine, "post-restore": self._namespaces.after_restore}
-        self._call("RESTORE", images, options, notices, streams)
+        self._call(
+            "RESTORE", images, options, {"pre-restore": confine, "post-restore": restored, **more}, streams
+        )
 
     def _call(
         self,
@@ -81,12 +135,12 @@ class Criu:
             env = {**os.environ, "CRIU_LIBS_DIR": plugins}
             init = self._namespaces.init
             enter = ["nsenter", f"--target={init}", "--pid", "--mount", "--root", "--"]
-            if self._namespaces.container:
-                # CRIU starts among the node's files, and its plugin takes it into the container's.
+            if not self._namespaces.has_nodes_files:
+                # CRIU starts among the node's files, and its plugin takes it into the job's.
                 enter = ["nsenter", f"--target={init}", "--pid", "--", "unshare", "--mount-proc", "--"]
                 places = (Path(f"/proc/{init}/ns/mnt"), self._namespaces.root)
                 env["RANKSNAP_ENTER"] = " ".join(str(pass_on(place)) for place in places)
-            if self._namespaces.container or not _may_read_limits():
+            if not self._namespaces.has_nodes_files or not _may_read_limits():
                 env["LD_PRELOAD"] = f"{plugins}/{_KEEPER_PLUGIN}"
             program = [str(self._tools / "bin/criu"), "--no-default-config", "swrk", str(theirs.fileno())]
             self._process = process = subprocess.Popen(

@@ -1,4 +1,4 @@
-"""Keepers are forked from one process that has already loaded their code.
+"""Keepers and rehearsals are forked from one process that has already loaded their code.
 
 Loading it takes half a second, which would otherwise be part of every restore.
 """
@@ -15,9 +15,11 @@ from contextlib import suppress
 from ranksnap.model.record import Record
 from ranksnap.node import wire
 from ranksnap.node.job_folder import JobFolder
-from ranksnap.node.keeper_protocol import Orders
+from ranksnap.node.keeper_protocol import Orders, RehearsalOrders
 
 _DESCRIPTORS = ("listener", "handle")
+_REHEARSAL = 4
+"""The kind of a frame that holds the orders for one."""
 
 
 class ForkServer:
@@ -35,20 +37,26 @@ class ForkServer:
             threading.Thread(target=server.wait, daemon=True).start()
         return self._socket
 
-    def spawn(self, orders: Orders) -> None:
+    def spawn(self, orders: Orders | RehearsalOrders) -> None:
         """The orders go by a socket, because the job's environment holds secrets."""
         data = orders.model_dump_json().encode()
-        fds = [fd for name in _DESCRIPTORS if (fd := getattr(orders, name)) is not None]
+        if isinstance(orders, RehearsalOrders):
+            kind, fds = _REHEARSAL, [orders.asker]
+        else:
+            kind, fds = (
+                wire.MESSAGE,
+                [fd for name in _DESCRIPTORS if (fd := getattr(orders, name)) is not None],
+            )
         try:
-            wire.send(self.start(), data, fds=fds)
+            wire.send(self.start(), data, kind, fds)
         except ConnectionError:
             self.start().close()
             self._socket = None
-            wire.send(self.start(), data, fds=fds)
+            wire.send(self.start(), data, kind, fds)
 
 
-def serve() -> Orders:
-    """Returns only in a new keeper."""
+def serve() -> Orders | RehearsalOrders:
+    """Returns only in a new process."""
     _build_validators(Record)
     gc.freeze()  # or each keeper's collector would copy the pages that they share
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -64,10 +72,14 @@ def serve() -> Orders:
         sys.exit()
     os.setsid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), sys.stdin.fileno())
+    if frame.kind == _REHEARSAL:
+        return RehearsalOrders.model_validate_json(frame.data).model_copy(update={"asker": frame.fds[0]})
     orders = Orders.model_validate_json(frame.data)
-    with open(os.devnull) as nothing, JobFolder.of(orders.stay.keeper).keeper_log.open("ab") as log:
-        for number, file in enumerate((nothing, log, log)):
-            os.dup2(file.fileno(), number)
+    with JobFolder.of(orders.stay.keeper).keeper_log.open("ab") as log:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
     return orders.model_copy(update=dict(zip(_DESCRIPTORS, frame.fds, strict=False)))
 
 

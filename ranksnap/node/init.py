@@ -54,6 +54,9 @@ class Init:
         with open(os.open("self/mountinfo", os.O_RDONLY, dir_fd=nodes_proc), errors="replace") as mounts:
             self._guards = ProcGuards(mounts.read() if container else "")
         os.close(nodes_proc)
+        if root := first.json().get("root"):
+            os.chroot(root)
+            os.chdir("/")
         # The keeper reaches these by name, as root. A container cannot swap a mount point for a link.
         if container and not all(map(os.path.ismount, ("/proc", "/dev", "/dev/shm"))):
             raise OSError(errno.EINVAL, "the container must have /proc, /dev and /dev/shm as mounts")

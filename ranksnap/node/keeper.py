@@ -1,6 +1,6 @@
 """The keeper: one process for each job on each node. It owns the job, and outlives the agent.
 
-Run as a module, this is the fork server, and `main` goes on only in the keepers that it forks.
+Run as a module, this is the fork server, and `main` goes on only in the processes that it forks.
 """
 
 import json
@@ -25,9 +25,18 @@ from ranksnap.node.checkpoint_steps import CheckpointSteps
 from ranksnap.node.files_only_steps import FilesOnlySteps
 from ranksnap.node.handle import Handle
 from ranksnap.node.job_folder import JobFolder, departure_event
-from ranksnap.node.keeper_protocol import Census, LeaseState, Orders, Reply, Request, UndoOrder
+from ranksnap.node.keeper_protocol import (
+    Census,
+    LeaseState,
+    Orders,
+    RehearsalOrders,
+    Reply,
+    Request,
+    UndoOrder,
+)
 from ranksnap.node.launch import start_command
 from ranksnap.node.lease import Lease
+from ranksnap.node.rehearsal import trial
 from ranksnap.node.restore_steps import RestoreSteps
 from ranksnap.node.workload import Workload
 
@@ -194,6 +203,8 @@ class Keeper:
 def main() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", level=logging.INFO)
     orders = fork_server.serve()
+    if isinstance(orders, RehearsalOrders):
+        trial.main(orders)
     handle = None
     if orders.handle is not None and orders.launch:
         handle = Handle(socket.socket(fileno=orders.handle), orders.stay.keeper, detach=orders.launch.detach)

@@ -1,5 +1,6 @@
 """What the agent and a keeper say to each other. A keeper outlives agents, so these only ever grow."""
 
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field, JsonValue
@@ -10,7 +11,7 @@ from ranksnap.model.job import Periodic
 from ranksnap.model.process import Process
 from ranksnap.model.rdma import RdmaDevice
 from ranksnap.model.record import Record
-from ranksnap.model.steps import Attempt, IdTables
+from ranksnap.model.steps import Attempt, IdTables, Placement
 from ranksnap.node.caller import Caller
 from ranksnap.node.job_folder import Stay
 
@@ -65,6 +66,16 @@ class Orders(Record):
     """The connection from `ranksnap run`."""
     warning: str | None = None
     restore: Attempt | None = None
+
+
+class RehearsalOrders(Record):
+    """What the process of a rehearsal is started with."""
+
+    image: Path
+    placement: Placement | None
+    log: Path
+    asker: int
+    """Where it writes its `Reply`. When the other end is shut, the rehearsal is no longer wanted."""
 
 
 class Request(Record):

@@ -18,9 +18,15 @@ from ranksnap.node.caller import Caller, opened_mounts
 
 
 class Namespaces:
-    def __init__(self, caller: Caller | None, on_exit: Callable[[int | None], object]) -> None:
-        """Copies the caller's mounts, or else the keeper's. `on_exit` gets None if init itself died."""
+    def __init__(
+        self, caller: Caller | None, on_exit: Callable[[int | None], object], root: Path | None = None
+    ) -> None:
+        """Copies the caller's mounts, or else the keeper's. `on_exit` gets None if init itself died.
+
+        `root` is a mount among them that takes the place of `/`.
+        """
         self.container = bool(caller and caller.container)
+        self.has_nodes_files = not (self.container or root)
         self._filters = _filters(caller.pid) if caller and caller.pid and self.container else []
         self._on_exit = on_exit
         self._replies: SimpleQueue[dict[str, Any]] = SimpleQueue()
@@ -28,7 +34,7 @@ class Namespaces:
         syscalls.prctl(syscalls.PR_SET_CHILD_SUBREAPER, 1)  # so that `close` can wait for init
         self._socket, theirs = socket.socketpair()
         with theirs, opened_mounts(caller) as mounts:
-            wire.send_json(self._socket, {"container": self.container}, mounts)
+            wire.send_json(self._socket, {"container": self.container, "root": root and str(root)}, mounts)
             command = [sys.executable, "-m", "ranksnap.node.init", str(theirs.fileno())]
             made = subprocess.run(command, pass_fds=[theirs.fileno()], stdout=subprocess.PIPE, check=False)
         frame = wire.receive(self._socket)

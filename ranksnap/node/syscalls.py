@@ -8,6 +8,7 @@ CLONE_NEWNS = 0x20000
 CLONE_NEWUTS = 0x4000000
 CLONE_NEWIPC = 0x8000000
 CLONE_NEWPID = 0x20000000
+CLONE_NEWNET = 0x40000000
 
 MS_NOSUID, MS_NODEV, MS_NOEXEC = 2, 4, 8
 MS_BIND, MS_REC, MS_SLAVE = 0x1000, 0x4000, 0x80000
@@ -41,8 +42,8 @@ def setns(fd: int, kind: int) -> None:
 
 def mount(kind: str, target: str, flags: int, options: str = "") -> None:
     """For a bind mount, `kind` is the source."""
-    name = kind.encode()
-    result = _libc.mount(name, target.encode(), name, ctypes.c_ulong(flags), options.encode())
+    name = os.fsencode(kind)
+    result = _libc.mount(name, os.fsencode(target), name, ctypes.c_ulong(flags), options.encode())
     _checked(result, f"mount {target}")
 
 

@@ -1,0 +1,82 @@
+"""The agent's side of rehearsals: lets as many run as the node has memory for, and hears how each ends."""
+
+import asyncio
+import os
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from ranksnap.model.steps import Done, Placement
+from ranksnap.node import cgroups, keepers
+from ranksnap.node.image import Image
+from ranksnap.node.keeper_protocol import RehearsalOrders, Reply
+
+_SPARE_BYTES = 256 << 20
+"""For CRIU itself, for page tables, and for the job, which must not be the one to run short."""
+_WIND_UP_SECONDS = 2.0
+
+
+class Stage:
+    def __init__(self) -> None:
+        self._promised = 0
+        """The memory of the rehearsals in progress, which they may not have taken yet."""
+        self._freed = asyncio.Condition()
+
+    async def rehearse(self, image: Image, placement: Placement | None, log: Path) -> Done:
+        """Raises `StepError` if the image does not restore. Skipped, with a reason, if it cannot be tried."""
+        need = await asyncio.to_thread(_memory_for, image)
+        async with self._room(need) as free:
+            if free < need:
+                short = f"it needs {need >> 20:,} MiB of memory, and {max(free, 0) >> 20:,} MiB are free"
+                return Done(skipped=True, note=short)
+            return await _run(image, placement, log)
+
+    @asynccontextmanager
+    async def _room(self, need: int) -> AsyncIterator[int]:
+        """Waits for other rehearsals while they are what leaves too little. Gives what is free."""
+        async with self._freed:
+            while (free := _free_memory() - self._promised) < need and self._promised:
+                await self._freed.wait()
+            self._promised += need
+        try:
+            yield free
+        finally:
+            self._promised -= need
+            async with self._freed:
+                self._freed.notify_all()
+
+
+def _memory_for(image: Image) -> int:
+    """GPU memory is not part of it: the ranks are never asked to take that back."""
+    image.read()  # which says so if the image is gone
+    return _SPARE_BYTES + sum(file.stat().st_size for file in (image.shm, *image.criu.iterdir()))
+
+
+def _free_memory() -> int:
+    allowed = cgroups.memory_headroom(os.getpid())
+    available = psutil.virtual_memory().available
+    return available if allowed is None else min(allowed, available)
+
+
+async def _run(image: Image, placement: Placement | None, log: Path) -> Done:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        keepers.spawn(
+            RehearsalOrders(image=image.folder, placement=placement, log=log, asker=theirs.fileno())
+        )
+    reader, writer = await asyncio.open_unix_connection(sock=ours)
+    try:
+        answer = await reader.read()
+    except asyncio.CancelledError:
+        writer.write_eof()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(reader.read(), _WIND_UP_SECONDS)
+        raise
+    finally:
+        writer.close()
+    if not answer:
+        return Done(skipped=True, note="its process was killed, perhaps for want of memory")
+    return Done.model_validate(Reply.model_validate_json(answer).unwrap())
