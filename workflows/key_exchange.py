@@ -17,11 +17,11 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from ranksnap.activities.connection import SERVER_QUEUE
 from ranksnap.activities.node import Node
 from ranksnap.activities.server import Server
+from ranksnap.ledger import Ledger
 from ranksnap.model.errors import RanksnapError, StepError
 from ranksnap.model.ids import workflow_id
-from ranksnap.model.job import Job
 from ranksnap.model.key_exchange import KeyExchange, KeyRound, KeyStanding
-from ranksnap.model.operation import OperationRequest
+from ranksnap.model.operation import Operation
 from ranksnap.model.steps import Attempt, Call, Limits
 from ranksnap.settings import Settings
 from ranksnap.workflows import fan_out
@@ -117,18 +117,19 @@ async def exchange_in_background(attempt: Attempt, keepers: dict[str, str]) -> N
 
 
 async def exchange_after_termination(
-    client: Client, settings: Settings, request: OperationRequest, job: Job
+    client: Client, ledger: Ledger, settings: Settings, operation: Operation
 ) -> None:
     """Nobody knows how far the workflow came, so the nodes are asked whether any waits."""
-    if request.kind not in ("checkpoint", "migrate") or len(job.keepers) < 2:
+    job = await ledger.job(operation.job)
+    if operation.kind not in ("checkpoint", "migrate") or len(job.keepers) < 2:
         return
     limits = Limits.model_validate(settings, from_attributes=True)
-    attempt = Attempt(job=job.name, operation=request.id, actor="server", position=0, limits=limits)
+    attempt = Attempt(job=job.name, operation=operation.id, actor="server", position=0, limits=limits)
     with suppress(WorkflowAlreadyStartedError):
         async with answered(client):
             await client.start_workflow(
                 KeyExchangeWorkflow.run,
                 KeyExchange(attempt=attempt, keepers=job.keepers),
-                id=exchange_id(job.name, request.id),
+                id=exchange_id(job.name, operation.id),
                 task_queue=SERVER_QUEUE,
             )
