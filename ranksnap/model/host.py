@@ -1,5 +1,6 @@
 """What a restore depends on: a node's hardware, and the job's ties to what is outside its processes."""
 
+import os
 from typing import Literal
 
 from ranksnap.model.gpu import GpuUse
@@ -44,12 +45,61 @@ class TcpSocket(Record):
     """All that the peer will send has arrived, so it can be read to its end without the peer."""
 
 
+class Owner(Record):
+    """The rights with which a job's files are reached."""
+
+    uid: int
+    gid: int
+    groups: tuple[int, ...] = ()
+    capabilities: int = 0
+    """As a mask. Only uid 0 has any."""
+
+
+Use = Literal["mapped", "read", "written", "folder"]
+Detail = Literal["closed", "peer", "watched", "named", "bound", "updated", "shared"]
+Role = Use | Detail
+"""What a job does with a path.
+
+folder: it only has to be there, as a working folder does. watched: by inotify. written: as a log is.
+updated: open to read and write in place. shared: mapped, and written by the job. bound: by a Unix socket.
+named: the name that a connection, or a removed socket, still has. peer: a socket outside the job that it
+sends to. closed: a temporary file that nothing holds.
+"""
+
+
 class OpenFile(Record):
     path: str
     size: int
-    use: Literal["mapped", "read", "written", "folder"]
+    use: Use
     sample: str | None = None
-    """For a file that is only read: a digest of its two ends, which tells growth from change."""
+    """A digest of its two ends, which tells growth from change."""
+    detail: Detail | None = None
+    raw: str | None = None
+    """The path in hexadecimal, where it is not UTF-8. `path` is then only for people."""
+    mode: int | None = None
+    uid: int | None = None
+    identity: str | None = None
+    """Tells it from a copy."""
+    modified: int = 0
+    changed: int = 0
+    """Its mtime and ctime, in nanoseconds."""
+    digest: str | None = None
+    """For a mapped file: of all its bytes."""
+    spread: str | None = None
+    """Where there was no time for `digest`: of blocks from all over it."""
+    carried: Literal["made", "used"] | None = None
+    """Set for a temporary file, which is in the image: whether the job made it or found it."""
+    working: bool = False
+    """It is carried only because the job's working folder is inside a temporary one."""
+
+    @property
+    def role(self) -> Role:
+        return self.detail or self.use
+
+    @property
+    def name(self) -> str:
+        """The path, for system calls."""
+        return os.fsdecode(bytes.fromhex(self.raw) if self.raw else self.path.encode())
 
 
 class Footprint(Record):
@@ -66,3 +116,7 @@ class Footprint(Record):
     """The job ran in a container, so `files` are that container's."""
     files_only: bool = False
     """Only its --include files were saved, and a restore starts its command afresh."""
+    owner: Owner | None = None
+    """None where the job's keeper is of a release that did not record it."""
+    job: str = ""
+    """Its name, by which its temporary files are known."""

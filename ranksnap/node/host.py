@@ -18,10 +18,12 @@ from ranksnap.model.gpu import GpuUse, plan_devices
 from ranksnap.model.host import Address, Footprint, Host
 from ranksnap.model.placement import move_addresses
 from ranksnap.model.steps import Target, TargetChecked
-from ranksnap.node import files, tcp
+from ranksnap.node import tcp
 from ranksnap.node.caller import Caller
 from ranksnap.node.gpu import local_gpus
 from ranksnap.node.image import Image
+from ranksnap.node.job_files.check import FileCheck
+from ranksnap.node.job_files.root import JobRoot, owner_named, owner_of
 from ranksnap.node.rdma import local_devices
 from ranksnap.settings import Settings
 
@@ -62,7 +64,7 @@ def own_address(settings: Settings) -> str:
 def check_target(
     settings: Settings, target: Target, leaving: list[int], caller: Caller | None = None
 ) -> TargetChecked:
-    """Refuses with every reason at once.
+    """Refuses with every reason at once, and changes nothing.
 
     `leaving` are processes that will be gone before the restore. `caller` waits to take the job over.
     """
@@ -70,10 +72,14 @@ def check_target(
     here = describe(settings, gpus=bool(saved.gpu.ranks))
     if saved.container and not (caller and caller.container):
         raise Refused("the job ran in a container. Start `ranksnap run --restore` in a new one of its image.")
+    owner = owner_of(caller) if caller else saved.owner or owner_named(saved.user)
+    root = JobRoot(Path(f"/proc/{caller.pid if caller else 'self'}/root"), owner)
+    files = FileCheck(root, here.node, leaving, exact_rights=bool(caller or saved.owner))
+    files.examine(saved.files, settings.step_seconds / 2)
     problems = [
         *(() if saved.files_only else _hardware_problems(saved, here)),
         *_port_problems(saved, here, leaving),
-        *files.problems(Path(f"/proc/{caller.pid if caller else 'self'}/root"), saved.files, here.node),
+        *files.problems,
     ]
     gpu_map = {}
     try:
@@ -82,7 +88,7 @@ def check_target(
         problems.append(f"on {here.node}, {error}.")
     if problems:
         raise Refused("\n".join(problems))
-    return TargetChecked(host=here, gpu_map=gpu_map)
+    return TargetChecked(host=here, gpu_map=gpu_map, warnings=tuple(files.warnings))
 
 
 def _hardware_problems(saved: Footprint, here: Host) -> Iterator[str]:

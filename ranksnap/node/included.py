@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import IO
 
 from ranksnap.model.errors import StepError
-from ranksnap.node import shm
+from ranksnap.node.job_files.root import JobRoot, owner_of
 from ranksnap.node.workload import Workload
 
 _TARS = ("/usr/bin/tar", "/bin/tar")
@@ -35,7 +35,9 @@ def load(job: Workload, archive: Path) -> None:
 
 
 def _exists(job: Workload, path: str) -> bool:
-    return os.path.lexists(shm.seen_from(job.namespaces.root, Path(path)))
+    root = JobRoot(job.namespaces.root, owner_of(job.caller))
+    folder, name = os.path.split(path)
+    return root.exists(os.path.join(root.resolve(folder), name))
 
 
 def _tar(job: Workload, words: list[str], archive: IO[bytes]) -> None:

@@ -31,11 +31,14 @@ _DELETED = " (deleted)"
 _MEMORY = ("/dev/shm/", "/dev/zero", "/SYSV", "/memfd:", "/[aio]")
 
 
-def demand_rights(root: Path, ranks: Sequence[Process], owner: Caller) -> None:
-    """The ranks are stopped, so what is looked at is what they would get."""
+def demand_rights(root: Path, ranks: Sequence[Process], owner: Caller, besides: Path | None = None) -> None:
+    """Called while the processes are still root's, and CRIU holds them. They lose `besides`, its log."""
     if owner.is_root:
         return
     files = list(dict.fromkeys(file for rank in ranks for file in _held(rank.pid)))
+    if besides:
+        log = besides.stat()
+        files = [file for file in files if file[2:] != (log.st_dev, log.st_ino)]
     order = json.dumps([str(root), owner.uid, owner.gid, owner.groups, files])
     done = subprocess.run([sys.executable, "-ISc", _AS_USER], input=order, capture_output=True, text=True)
     if done.returncode:
