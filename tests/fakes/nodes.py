@@ -139,15 +139,19 @@ async def _no_traffic(processes, devices):
     return Samples(idle=True)
 
 
+async def _no_rehearsal(*_):
+    return steps.Done(skipped=True, note="the job is simulated")
+
+
 @asynccontextmanager
-async def simulated_job(cluster, job, size):
+async def simulated_job(cluster, job, size, kind=SimulatedKeeper):
     """Gives the keepers of a job that has joined on `size` nodes. The cluster's server must be up."""
     endpoints, store = cluster.services.endpoints, Store(cluster.services.store)
     settings = Settings(temporal=endpoints.temporal, store=cluster.services.store)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(8))
     client = await connect(settings, store, lazy=False)
-    all_keepers = [SimulatedKeeper(f"{job}-{number}") for number in range(size)]
+    all_keepers = [kind(f"{job}-{number}") for number in range(size)]
     workers = []
 
     async def run_node(keeper):
@@ -176,6 +180,7 @@ async def simulated_job(cluster, job, size):
     async with AsyncExitStack() as stack:
         stack.enter_context(patch.object(paths, "node_dir", _node_dir.get))
         stack.enter_context(patch.object(bandwidth, "sample_traffic", _no_traffic))
+        stack.enter_context(patch.object(activities.Stage, "rehearse", _no_rehearsal))
         stack.enter_context(patch.object(activities, "saved_footprint", lambda _, i: i.read().footprint))
         nodes = [asyncio.create_task(run_node(keeper)) for keeper in all_keepers]
         stack.callback(asyncio.create_task(watch_leases()).cancel)
