@@ -20,6 +20,8 @@ PR_SET_CHILD_SUBREAPER = 36
 PR_SET_NO_NEW_PRIVS = 38
 
 _PIDFD_GETFD, _MOUNT_SETATTR = 438, 442  # the same on every architecture
+_FSOPEN, _FSCONFIG, _FSMOUNT, _FSCONFIG_CREATE = 430, 431, 432, 6
+_KCMP = {"x86_64": 312, "aarch64": 272}
 _AT_FDCWD, _AT_RECURSIVE, _MOUNT_ATTR_NOSYMFOLLOW = -100, 0x8000, 0x200000
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -69,3 +71,30 @@ def ptrace(request: int, pid: int, address: int = 0, data: int = 0) -> int:
 
 def pidfd_getfd(pidfd: int, fd: int) -> int:
     return _checked(_libc.syscall(*map(ctypes.c_long, (_PIDFD_GETFD, pidfd, fd, 0))), "pidfd_getfd")
+
+
+def kcmp(first: int, second: int, kind: int, index: int = 0, other: int = 0) -> bool:
+    """Whether two threads have the same kernel object of that kind."""
+    words = (_KCMP[os.uname().machine], first, second, kind, index, other)
+    return not _checked(_libc.syscall(*map(ctypes.c_long, words)), "kcmp")
+
+
+def mount_nowhere(kind: str) -> int:
+    """The root of a new mount that no path leads to, and that goes with the descriptor."""
+    context = _checked(_libc.syscall(ctypes.c_long(_FSOPEN), kind.encode(), ctypes.c_long(1)), "fsopen")
+    try:
+        _checked(
+            _libc.syscall(*map(ctypes.c_long, (_FSCONFIG, context, _FSCONFIG_CREATE, 0, 0, 0))), "fsconfig"
+        )
+        return _checked(_libc.syscall(*map(ctypes.c_long, (_FSMOUNT, context, 1, 0))), "fsmount")
+    finally:
+        os.close(context)
+
+
+def open_by_handle(mount: int, handle: bytes) -> int:
+    return _checked(_libc.open_by_handle_at(mount, handle, os.O_PATH | os.O_CLOEXEC), "open_by_handle_at")
+
+
+def timerfd_settime(fd: int, flags: int, value_ns: int, interval_ns: int) -> None:
+    times = (ctypes.c_long * 4)(*divmod(interval_ns, 10**9), *divmod(value_ns, 10**9))
+    _checked(_libc.timerfd_settime(fd, flags, times, None), "timerfd_settime")
