@@ -14,6 +14,7 @@ from ranksnap.activities.visibility import transfer_progress
 from ranksnap.model.bandwidth import ProbeAddress
 from ranksnap.model.errors import NotFound, RankLost, Refused, StepError
 from ranksnap.model.events import NewEvent, NodeLeft
+from ranksnap.model.key_exchange import KeyRound, KeyStanding
 from ranksnap.model.manifest import NodeImage, Tree
 from ranksnap.model.record import Record
 from ranksnap.model.steps import (
@@ -170,6 +171,13 @@ class Node:
     async def drop_image(self, call: Call, _: IdTables) -> Revived:
         await asyncio.to_thread(Image.of(call.attempt).remove)
         return Revived()
+
+    @durable
+    async def exchange_keys(self, call: Call, order: KeyRound) -> KeyStanding:
+        try:
+            return await keepers.ask(call.keeper, "exchange_keys", KeyStanding, argument=order)
+        except keepers.KeeperGone:
+            return KeyStanding()
 
     # Restore
 

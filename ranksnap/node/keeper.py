@@ -17,6 +17,7 @@ from typing import Any, get_type_hints
 from ranksnap import paths, release
 from ranksnap.model.errors import RanksnapError, StepError
 from ranksnap.model.events import NewEvent
+from ranksnap.model.key_exchange import KeyRound
 from ranksnap.model.record import Record
 from ranksnap.model.steps import Attempt, Dismissal, Done, Presence
 from ranksnap.node import fork_server, wire
@@ -177,6 +178,8 @@ class Keeper:
             case "census":
                 ranks = job.processes()
                 return Census(processes=tuple(ranks), devices=job.verbs.survey(ranks).devices)
+            case "exchange_keys":
+                return job.verbs.exchange_keys(job.processes(), KeyRound.model_validate(request.argument))
             case "renew" if attempt:
                 if job.ended.is_set():  # a keeper lingers after its job, and must not pass for it
                     raise StepError("the job has ended")
