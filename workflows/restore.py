@@ -29,10 +29,8 @@ class RestoreWorkflow(Operation):
         return await self.conduct(request)
 
     async def perform(self) -> None:
-        assert self.admission.checkpoint
         await self._demand_gone()
-        manifest = await on_server(Server.read_manifest, self.admission.checkpoint, _MANIFEST_TRIES)
-        await restore(self, manifest, self.request.node_map, self.request.gpu_map)
+        await restore(self, await read_manifest(self), self.request.node_map, self.request.gpu_map)
 
     async def _demand_gone(self) -> None:
         """Two copies never run at once. The ledger may not yet have heard of an exit, so nodes are asked."""
@@ -54,15 +52,26 @@ class RestoreWorkflow(Operation):
             self.journal.relay(presence.departure)
 
 
+async def read_manifest(operation: Operation) -> Manifest:
+    """Of the checkpoint that the operation was admitted for."""
+    assert operation.admission.checkpoint
+    return await on_server(Server.read_manifest, operation.admission.checkpoint, _MANIFEST_TRIES)
+
+
 async def check_targets(
-    saga: Saga, footprints: Sequence[Footprint], gpu_map: Mapping[str, str], replaces: Mapping[str, str]
+    saga: Saga,
+    footprints: Sequence[Footprint],
+    gpu_map: Mapping[str, str],
+    replaces: Mapping[str, str],
+    *,
+    trial: bool = False,
 ) -> list[TargetChecked]:
     """`footprints` are in the order of the saga's nodes."""
     known = {gpu.uuid for footprint in footprints for gpu in footprint.gpu.gpus}
     if unknown := [uuid for uuid in gpu_map if uuid not in known]:
         raise Refused(f"--gpu-map names {', '.join(unknown)}, which none of the job's nodes had.")
     targets = {
-        node: Target(footprint=footprint, gpu_map=dict(gpu_map), replaces=replaces.get(node))
+        node: Target(footprint=footprint, gpu_map=dict(gpu_map), replaces=replaces.get(node), trial=trial)
         for node, footprint in zip(saga.calls, footprints, strict=True)
     }
     return await saga.step_each(Node.check_target, targets)
@@ -90,7 +99,7 @@ async def _bring_back(saga: Saga, manifest: Manifest, gpu_map: Mapping[str, str]
     footprints = [image.footprint for image in manifest.images]
     checked = await check_targets(saga, footprints, gpu_map, {})
     journal.flush()
-    placements = dict(zip(saga.calls, _place(manifest, checked), strict=True))
+    placements = dict(zip(saga.calls, place(manifest, checked), strict=True))
     if waiting := {run.node for run in operation.request.runs}:
         placements = {
             node: placement.model_copy(update={"attended": node in waiting, "remote": node not in waiting})
@@ -115,7 +124,7 @@ async def _bring_back(saga: Saga, manifest: Manifest, gpu_map: Mapping[str, str]
     await saga.step(Node.release, Nothing())
 
 
-def _place(manifest: Manifest, targets: Sequence[TargetChecked]) -> list[Placement]:
+def place(manifest: Manifest, targets: Sequence[TargetChecked]) -> list[Placement]:
     footprints = [image.footprint for image in manifest.images]
     moves = [move_addresses(old.host, new.host) for old, new in zip(footprints, targets, strict=True)]
     everyones = {old: new for own in moves for old, new in own.items()}
