@@ -31,7 +31,7 @@ def with_library_sources(program, output, sanitizers):
         f"-I{NATIVE}/verbs",
         f"-I{NATIVE}/control",
     ]
-    compile_c(*flags, "-o", output, HERE / program, stand_in, NATIVE / "control/control.c", *sources)
+    compile_c(*flags, "-o", output, HERE / program, stand_in, *NATIVE.glob("control/*.c"), *sources)
     return output
 
 
