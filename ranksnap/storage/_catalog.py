@@ -1,17 +1,26 @@
-"""The chunks that an upload need not send: those of earlier trees, and those that it has sent itself."""
+"""The chunks that an upload need not send: those of earlier trees, and those that it has sent itself.
+
+Invariant: a pack of an earlier tree is relied on only after this upload has read it and found every chunk
+that it lends sound. So damage is never handed down, and a checkpoint is as good as one that shares nothing.
+"""
 
 import asyncio
+import logging
 import secrets
 import struct
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ranksnap.model.errors import StepError
-from ranksnap.storage import _index, _layout, _retention
-from ranksnap.storage._index import Index
+from ranksnap.model.errors import StepError, Unavailable
+from ranksnap.storage import _chunks, _index, _layout, _retention
+from ranksnap.storage._index import Extents, Index
 from ranksnap.storage._layout import Offer
 from ranksnap.storage._objects import Objects
+from ranksnap.storage._tasks import Threads
+
+log = logging.getLogger(__name__)
 
 _MAX_LENDERS = 8
 _MAX_BORROWED_CHUNKS = 500_000
@@ -24,12 +33,15 @@ _PENDING = b""
 
 
 class Catalog:
-    def __init__(self, objects: Objects, checkpoint: str) -> None:
+    def __init__(self, objects: Objects, checkpoint: str, threads: Threads) -> None:
         self._objects = objects
         self._checkpoint = checkpoint
+        self._threads = threads
         self._hold = _layout.hold(checkpoint, secrets.token_hex(8))
         self._holding = False
         self._intact: dict[int, bool] = {}
+        self._lent = defaultdict[int, list[Extents]](list)
+        self._reading = defaultdict[int, asyncio.Lock](asyncio.Lock)
         self.packs: list[tuple[str, int]] = []
         self.places: dict[bytes, bytes] = {}
 
@@ -58,8 +70,10 @@ class Catalog:
         """Which of these chunks the caller has to store. No other caller is given them."""
         for pack in {self._pack_of(digest) for digest in digests}:
             if pack is not None and pack not in self._intact:
-                key, size = self.packs[pack]
-                self._intact[pack] = await self._objects.size(key) == size
+                async with self._reading[pack]:
+                    if pack not in self._intact:
+                        self._intact[pack] = await self._examine(pack)
+                self._reading.pop(pack, None)
         claimed = []
         for number, digest in enumerate(digests):
             pack = self._pack_of(digest)
@@ -67,6 +81,22 @@ class Catalog:
                 self.places[digest] = _PENDING
                 claimed.append(number)
         return claimed
+
+    async def _examine(self, pack: int) -> bool:
+        (key, size), chunks = self.packs[pack], self._lent[pack]
+        try:
+            data = await self._objects.get(key)
+        except Unavailable as error:
+            log.warning("cannot read %s, so its chunks are sent again: %s", key, error)
+            return False
+        if data is None:
+            return False
+        if len(data) == size and await self._threads.run(_all_sound, memoryview(data), chunks):
+            return True
+        log.warning("%s is damaged in the store %s, so its chunks are sent again", key, self._objects.name)
+        if len(data) == size:  # Retention sees a wrong size by itself.
+            await self._objects.put(_layout.damage_mark(key), b"")
+        return False
 
     def record(self, key: str, chunks: Iterable[tuple[bytes, int]]) -> None:
         """A pack of this upload, with its chunks' digests and stored lengths."""
@@ -119,7 +149,19 @@ class Catalog:
                 lent[theirs] = numbers.get(key, len(self.packs))
                 if key not in numbers:
                     self.packs.append((key, size))
+        # `chunks` is in the order of the packs.
+        for own in np.split(chunks, np.flatnonzero(np.diff(chunks["pack"])) + 1):
+            if len(own) and (pack := int(own["pack"][0])) in lent:
+                self._lent[lent[pack]].append(own)
         for chunk in chunks:
             digest, _, _, _, pack, start, stored = chunk.item()
             if pack in lent:
                 self.places.setdefault(digest, PLACE.pack(lent[pack], start, stored))
+
+
+def _all_sound(pack: memoryview, lent: list[Extents]) -> bool:
+    chunks = {(digest, length, *place) for own in lent for digest, _, _, length, _, *place in own.tolist()}
+    return all(
+        _chunks.verified(pack[start : start + stored], length, digest) is not None
+        for digest, length, start, stored in chunks
+    )

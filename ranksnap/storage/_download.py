@@ -15,6 +15,7 @@ from ranksnap.model.manifest import Tree
 from ranksnap.storage import _chunks, _image, _index, _layout, _tasks
 from ranksnap.storage._index import Extents, Index
 from ranksnap.storage._objects import Data, Objects
+from ranksnap.storage._retries import patience
 
 _EXTENTS_PER_TASK = 512
 _ZEROS = bytes(1 << 20)
@@ -74,7 +75,7 @@ async def _reported(objects: Objects, index: Index, damage: _Damaged) -> StepErr
     extent, pack = damage.extent, index.packs[damage.extent.pack][0]
     if damage.fault == "altered":
         # An upload notices a missing or short pack by itself, but must be told not to borrow this one.
-        with suppress(Unavailable):
+        with suppress(Unavailable), patience(False):
             await objects.put(_layout.damage_mark(pack), b"")
     return StepError(
         f"chunk {extent.digest.hex()} of {index.files[extent.file][0]} is {damage.fault} in the store "

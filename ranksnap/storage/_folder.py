@@ -4,6 +4,7 @@ import errno
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -12,7 +13,7 @@ from pathlib import Path
 from obstore.store import LocalStore, ObjectStore
 
 from ranksnap.storage._layout import DROPPED
-from ranksnap.storage._objects import Data, Objects
+from ranksnap.storage._objects import PROBE, Data, Objects
 from ranksnap.storage._tasks import IN_FLIGHT, Threads
 
 _ATTEMPTS = 5
@@ -59,8 +60,20 @@ class Folder(Objects):
                 with suppress(FileNotFoundError):
                     _sync(self._root / path)
 
-        with self._mapped():
-            await _threads.run(sync_upwards)
+        await self._ask(lambda _: _threads.run(sync_upwards))
+
+    async def probe(self, key: str) -> int:
+        def write_and_measure() -> int:
+            draft = _draft_of(self._root / key)
+            try:
+                _fill(draft, PROBE)
+            finally:
+                draft.unlink(missing_ok=True)
+            room = os.statvfs(self._root)
+            # Some network file systems report no size at all.
+            return room.f_bfree * room.f_frsize if room.f_blocks else sys.maxsize
+
+        return await self._once(lambda _: _threads.run(write_and_measure))
 
     async def _write(self, write: Callable[[Path, Data], bool], key: str, data: Data) -> bool:
         def attempt() -> bool:
@@ -73,9 +86,7 @@ class Folder(Objects):
                         (self._root / folder).mkdir(0o700)
             return write(self._root / key, data)
 
-        with self._mapped():
-            await self._open()
-            return await _threads.run(attempt)
+        return await self._ask(lambda _: _threads.run(attempt))
 
 
 def _draft_of(path: Path) -> Path:

@@ -6,8 +6,9 @@ checkpoints/CHECKPOINT/holds/UPLOAD           the packs of other checkpoints tha
 checkpoints/CHECKPOINT/offers/JOB-NODE-DIGEST says whose a tree is, for later uploads to borrow from
 checkpoints/CHECKPOINT/commit/manifest.json
 dropped/CHECKPOINT                            empty, and kept for ever
-damaged/CHECKPOINT/NAME                       a download found this pack damaged
+damaged/CHECKPOINT/NAME                       a transfer found this pack damaged
 blobs/KEY
+probe-NODE                                    written and deleted before a checkpoint
 """
 
 import re
@@ -85,6 +86,10 @@ def damage_mark(pack: str) -> str:
 
 def blob(key: str) -> str:
     return "blobs/" + _checked(key, f"{_PART}(/{_PART})*", "key")
+
+
+def probe(node: str) -> str:
+    return f"probe-{tag(node)}"
 
 
 def owner(key: str) -> str:

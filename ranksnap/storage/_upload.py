@@ -15,7 +15,7 @@ from ranksnap.storage import _chunks, _cutting, _image, _layout, _retention, _ta
 from ranksnap.storage._catalog import PLACE, Catalog
 from ranksnap.storage._cutting import Batch, Piece, Source
 from ranksnap.storage._index import EXTENT, Index
-from ranksnap.storage._objects import Objects
+from ranksnap.storage._objects import Objects, same
 
 _ORIGIN = struct.Struct("<32sIQI")
 """Digest, file, offset and length: the start of an extent."""
@@ -32,8 +32,8 @@ async def upload(
 ) -> Tree:
     await _retention.refuse_if_dropped(objects, checkpoint)
     job, node = _layout.tag(job), _layout.tag(node)
-    catalog = Catalog(objects, checkpoint)
     async with _tasks.threads() as threads:
+        catalog = Catalog(objects, checkpoint, threads)
         folders, files = await threads.run(_image.survey, folder)
         await catalog.borrow(job, node, None if like is None else [tree.digest for tree in like])
         sender = _Sender(objects, checkpoint, catalog, threads, progress)
@@ -105,9 +105,19 @@ class _Sender:
         # Named by its contents, so that a repeat, or another node with the same data, finds it there.
         name = blake3(b"".join(digest + length.to_bytes(4, "little") for digest, length in chunks))
         key, size = f"{_layout.packs(self._checkpoint)}/{name.hexdigest(20)}", sum(lengths)
-        if await self._objects.size(key) != size and await self._objects.add(key, buffer[:size]):
+        if await self._keep(key, buffer[:size]):
             self.added += size
         self._catalog.record(key, chunks)
+
+    async def _keep(self, key: str, pack: memoryview) -> bool:
+        """False if the store had these very bytes already."""
+        if (found := await self._objects.get(key)) is None:
+            return await self._objects.add(key, pack)
+        if same(found, pack):
+            return False
+        await self._objects.put(key, pack)
+        await self._objects.delete([_layout.damage_mark(key)])
+        return True
 
     def index(self, folders: list[str], files: list[_image.File]) -> Index:
         table = bytearray()

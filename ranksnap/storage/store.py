@@ -4,26 +4,40 @@ import asyncio
 import importlib
 import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from blake3 import blake3
 
-from ranksnap.model.errors import BadUsage, NotFound, Refused, StepError
+from ranksnap.model.errors import BadUsage, NotFound, Refused, StepError, Unavailable
 from ranksnap.model.manifest import Manifest, Tree
-from ranksnap.storage import _layout, _retention
+from ranksnap.storage import _layout, _retention, _room
 from ranksnap.storage._folder import Folder
 from ranksnap.storage._objects import Objects, open_bucket
+from ranksnap.storage._retries import patience
 
 _SCHEMES = ("s3", "gs", "az")
 
 
 class Store:
-    """A store that is down, full or closed to us raises `Unavailable`; damaged data raises `StepError`."""
+    """A store that is down, full or closed to us raises `Unavailable`; damaged data raises `StepError`.
+
+    Transfers and commits wait minutes for a store that throttles or is away, and then raise `StepError`.
+    """
 
     def __init__(self, location: str | Path) -> None:
         """A folder or a URL. It is first touched when it is first used."""
         self._objects = _open(str(location))
+
+    async def demand_room(
+        self, node: str, size: int = 0, *, nodes: int = 1, again: bool = False
+    ) -> tuple[str, ...]:
+        """Raises `Refused` if the store is full, or closed to this node. Returns warnings, within seconds.
+
+        Each of the job's `nodes` has about `size` bytes of memory, which was stored before if `again`.
+        """
+        return await _room.demand_room(self._objects, node, size, nodes, again)
 
     async def upload(
         self,
@@ -44,7 +58,8 @@ class Store:
         await _load("_upload")
         from ranksnap.storage._upload import upload
 
-        return await upload(self._objects, checkpoint, folder, job, node, like, progress or _ignore)
+        with patience():
+            return await upload(self._objects, checkpoint, folder, job, node, like, progress or _ignore)
 
     async def download(
         self,
@@ -61,10 +76,15 @@ class Store:
         await _load("_download")
         from ranksnap.storage._download import download
 
-        await download(self._objects, tree, folder, progress or _ignore, trusted)
+        with patience():
+            await download(self._objects, tree, folder, progress or _ignore, trusted)
 
     async def commit(self, manifest: Manifest) -> str:
         """Make the checkpoint exist, and return the digest that the ledger must keep."""
+        with patience():
+            return await self._commit(manifest)
+
+    async def _commit(self, manifest: Manifest) -> str:
         objects, checkpoint = self._objects, manifest.id
         offers = [_layout.parse_offer(item.key) for item in await objects.under(_layout.records(checkpoint))]
         await _retention.refuse_if_dropped(objects, checkpoint)
@@ -76,24 +96,40 @@ class Store:
                     "Give the server and every agent the same store, in RANKSNAP_STORE."
                 )
         key, data = _layout.manifest(checkpoint), (await asyncio.to_thread(manifest.model_dump_json)).encode()
-        ours = await objects.create(key, data) or await objects.get(key) == data
+        stored = data if await objects.create(key, data) else await objects.get(key)
         await _retention.refuse_if_dropped(objects, checkpoint)
-        if not ours:
+        if stored is None:
+            raise Unavailable(f"another write of the manifest of {checkpoint} is still under way")
+        if stored != data:
             raise StepError(f"checkpoint {checkpoint} is already committed, with another manifest")
         return blake3(data).hexdigest()
 
-    async def manifest(self, checkpoint: str, digest: str) -> Manifest:
-        data = await self._objects.get(_layout.manifest(checkpoint))
-        if await _retention.is_dropped(self._objects, checkpoint):
-            raise NotFound(f"checkpoint {checkpoint} was removed from the store {self._objects.name}")
-        if data is None:
-            raise NotFound(f"the manifest of {checkpoint} is missing from the store {self._objects.name}")
+    async def manifest(self, checkpoint: str, digest: str, *, patient: bool = False) -> Manifest:
+        """If `patient`, it waits for the store as long as a transfer would."""
+        with patience(patient):
+            data = await self._committed(checkpoint)
         if blake3(data).hexdigest() != digest:
             raise StepError(
                 f"the manifest of {checkpoint} in the store {self._objects.name} does not match its digest "
                 "in the ledger: it was damaged or altered. Use another checkpoint."
             )
         return await asyncio.to_thread(_parse_manifest, checkpoint, data)
+
+    async def digest_of(self, manifest: Manifest) -> str:
+        """What `commit` returned, or would have. Raises unless the store holds this very manifest."""
+        data = await self._committed(manifest.id)
+        with suppress(ValueError):
+            if await asyncio.to_thread(Manifest.model_validate_json, data) == manifest:
+                return blake3(data).hexdigest()
+        raise StepError(f"the manifest of {manifest.id} was altered in the store {self._objects.name}")
+
+    async def _committed(self, checkpoint: str) -> bytes:
+        data = await self._objects.get(_layout.manifest(checkpoint))
+        if await _retention.is_dropped(self._objects, checkpoint):
+            raise NotFound(f"checkpoint {checkpoint} was removed from the store {self._objects.name}")
+        if data is None:
+            raise NotFound(f"the manifest of {checkpoint} is missing from the store {self._objects.name}")
+        return data
 
     async def check(self, manifest: Manifest) -> None:
         """Raises unless each index is sound, and each pack has its size and is not known to be damaged."""

@@ -1,4 +1,5 @@
 import secrets
+import subprocess
 from dataclasses import dataclass
 from itertools import count
 
@@ -6,6 +7,7 @@ import pytest
 from obstore.store import LocalStore, ObjectStore
 
 from ranksnap.storage import Store
+from tests.storage.flaky import Flaky
 from tests.storage.images import contents, write
 from tests.storage.seaweed import BUCKET, Seaweed
 
@@ -37,6 +39,23 @@ def backend(request, tmp_path, monkeypatch):
     for name, value in server.environment.items():
         monkeypatch.setenv(name, value)
     return Backend(f"s3://{BUCKET}/{prefix}", server.client(prefix))
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    path = tmp_path / "disk"
+    path.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", path], check=True)
+    yield path
+    subprocess.run(["umount", "--lazy", path], check=True)
+
+
+@pytest.fixture
+def flaky(seaweed, monkeypatch):
+    with Flaky(seaweed, secrets.token_hex(4)) as way:
+        for name, value in way.environment.items():
+            monkeypatch.setenv(name, value)
+        yield way
 
 
 @pytest.fixture

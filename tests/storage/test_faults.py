@@ -2,12 +2,11 @@ import errno
 import os
 import socket
 import stat
-import subprocess
 
 import pytest
 
 from ranksnap.model.errors import StepError, Unavailable
-from ranksnap.storage import Store
+from ranksnap.storage import Store, _retries
 from tests.storage.images import MIB, manifest_of, noise
 
 DAMAGE = {
@@ -19,20 +18,11 @@ DAMAGE = {
 KINDS = {"raw": noise(400_000), "compressed": b"".join(b"%d\n" % n for n in range(70_000))}
 
 
-def harm(backend, folder, damage):
-    key, *_ = backend.sizes(folder)
+def harm(backend, folder, damage, key=None):
+    key = key or next(iter(backend.sizes(folder)))
     data = DAMAGE[damage](backend.read(key))
     backend.raw.delete(key) if data is None else backend.raw.put(key, data)
     return key
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    path = tmp_path / "disk"
-    path.mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", path], check=True)
-    yield path
-    subprocess.run(["umount", "--lazy", path], check=True)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -50,6 +40,61 @@ async def test_a_bad_chunk_is_named_and_not_passed_on(store, backend, image, res
     assert not backend.sizes("damaged")
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("damage", DAMAGE)
+async def test_damage_that_nobody_has_noticed_is_not_inherited(store, backend, image, restores, damage, kind):
+    source = image({"pages-1.img": KINDS[kind], "pages-2.img": noise(2 * MIB, 2)})
+    old = manifest_of("a", await store.upload("a", source))
+    sizes = backend.sizes("packs")
+    key = harm(backend, "packs", damage, min(sizes, key=sizes.get))
+    tree = await store.upload("b", source)
+
+    assert await restores(store, tree, source)
+    assert sizes[key] < tree.stored_bytes < sizes[key] + 4096, "all of that pack is sent again, and no other"
+    await store.check(manifest_of("b", tree))
+    with pytest.raises(StepError, match=key):
+        await store.check(old)
+
+
+@pytest.mark.parametrize("found_by", ["its name", "its index"])
+async def test_a_damaged_pack_of_the_same_checkpoint_is_mended(store, backend, image, restores, found_by):
+    """As an upload that resumes finds it, or another node's."""
+    source = image({"pages": KINDS["raw"]})
+    first = await store.upload("a", source, node="n1")
+    harm(backend, "packs", "altered")
+    second = await store.upload("a", source, node="n2", like=[] if found_by == "its name" else [first])
+    assert await restores(store, second, source)
+    await store.check(manifest_of("a", first, second))
+
+
+async def test_a_damaged_pack_that_won_a_race_is_mended(flaky, seaweed, image, restores):
+    def rival(method, path):
+        if method == "PUT" and "/packs/" in path:
+            flaky.fault = lambda *_: None
+            seaweed.client().put(path.split("/", 2)[2], bytes(1000))
+
+    flaky.fault = rival
+    store, source = Store(flaky.location), image({"pages": noise(1000)})
+    assert await restores(store, await store.upload("a", source), source)
+
+
+async def test_a_pack_that_cannot_be_read_is_not_borrowed(flaky, image, restores):
+    store, source = Store(flaky.location), image({"pages": noise(1000)})
+    await store.upload("a", source)
+    flaky.fault = lambda method, path: 403 if method == "GET" and "/packs/a/" in path else None
+    assert await restores(store, await store.upload("b", source), source)
+
+
+async def test_a_borrowed_pack_is_read_once(flaky, image):
+    store, weights = Store(flaky.location), noise(12 * MIB)
+    source = image({f"pages-{rank}": weights for rank in range(4)})
+    await store.upload("a", source)
+    flaky.requests.clear()
+    await store.upload("b", source)
+    packs = [request for request in flaky.requests if "/packs/" in request[1]]
+    assert {method for method, _ in packs} == {"GET"} and len(set(packs)) == len(packs)
+
+
 @pytest.mark.parametrize("damage", ["missing", "altered"])
 async def test_a_bad_index_is_named_and_not_passed_on(store, backend, image, restores, damage):
     source = image({"pages": KINDS["raw"]})
@@ -59,14 +104,15 @@ async def test_a_bad_index_is_named_and_not_passed_on(store, backend, image, res
     assert await restores(store, await store.upload("b", source), source)
 
 
-async def test_a_store_that_is_down_is_unavailable(image, monkeypatch):
+async def test_a_store_that_is_down_is_unavailable(monkeypatch):
+    monkeypatch.setattr(_retries, "BRIEF_SECONDS", 0.1)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
         monkeypatch.setenv("AWS_ACCESS_KEY_ID", "key")
         monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "secret")
         with pytest.raises(Unavailable, match="the store s3://bucket/x cannot be used") as failure:
-            await Store("s3://bucket/x").upload("a", image({}))
+            await Store("s3://bucket/x").drop("a")
     assert "error sending request" in str(failure.value) and "\n" not in str(failure.value)
 
 
