@@ -1,5 +1,6 @@
 """How a workflow calls an activity: its queue, its deadlines, and what its failure means."""
 
+import asyncio
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -21,6 +22,7 @@ R = TypeVar("R")
 NodeStep = Callable[[Node, Call, A], Coroutine[Any, Any, R]]
 
 _SERVER_HEARTBEAT = timedelta(seconds=10)
+_GRACE_SECONDS = 5.0
 _LOST_TASK_SECONDS = 9.0
 _RESEND_SECONDS = 2.0
 """Enough for an agent that is there, and all that one which is gone adds to the others' pause."""
@@ -49,7 +51,7 @@ class Patience:
 
     @classmethod
     def transfer(cls, limits: Limits) -> "Patience":
-        """The tries span a little over a minute, which rides out a store that restarts."""
+        """The tries span about a minute, for an agent that restarts. `Store` itself outwaits throttling."""
         return cls(limits.lease_seconds, limits.transfer_seconds, tries=11)
 
     @classmethod
@@ -119,20 +121,39 @@ async def errand(node: str, action: Callable[[Node, A], Coroutine[Any, Any, R]],
 
 
 async def on_server(
-    action: Callable[[Any, A], Coroutine[Any, Any, R]], argument: A, tries: int = 0, seconds: float = 3600
+    action: Callable[[Any, A], Coroutine[Any, Any, R]],
+    argument: A,
+    tries: int = 0,
+    seconds: float = 3600,
+    cancelled: Callable[[], bool] | None = None,
 ) -> R:
-    """By default it is tried until the ledger or the store answers."""
+    """By default it is tried until the ledger or the store answers.
+
+    Once `cancelled` holds, it has a few more seconds. Then `Cancelled` is raised, though it may yet act.
+    """
+    call = workflow.start_activity_method(
+        action,
+        argument,
+        task_queue=SERVER_QUEUE,
+        start_to_close_timeout=timedelta(seconds=seconds),
+        heartbeat_timeout=_SERVER_HEARTBEAT,
+        retry_policy=_retries(tries),
+    )
+    watch = asyncio.create_task(_give_up(call, cancelled)) if cancelled else None
     try:
-        return await workflow.execute_activity_method(
-            action,
-            argument,
-            task_queue=SERVER_QUEUE,
-            start_to_close_timeout=timedelta(seconds=seconds),
-            heartbeat_timeout=_SERVER_HEARTBEAT,
-            retry_policy=_retries(tries),
-        )
+        return await call
     except ActivityError as error:
         raise explain(error, "the server") from None
+    finally:
+        if watch:
+            watch.cancel()
+
+
+async def _give_up(call: asyncio.Task[R], cancelled: Callable[[], bool]) -> None:
+    await workflow.wait_condition(cancelled)
+    if not call.done() and workflow.patched("give-up-on-server"):
+        await workflow.sleep(_GRACE_SECONDS)
+        call.cancel()
 
 
 def explain(error: ActivityError, worker: str) -> RanksnapError:
