@@ -1,7 +1,12 @@
 """A process's control groups, of either version."""
 
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
+
+from ranksnap.model.errors import StepError
 
 
 def folders(pid: int) -> list[Path]:
@@ -25,7 +30,31 @@ def folders(pid: int) -> list[Path]:
 
 def join(pid: int, groups: Iterable[str]) -> None:
     for group in groups:
-        Path(group, "cgroup.procs").write_text(str(pid))
+        with joining(group):
+            Path(group, "cgroup.procs").write_text(str(pid))
+
+
+def entrance(group: str) -> IO[str]:
+    """A process that writes 0 to this file joins the group."""
+    with joining(group):
+        return Path(group, "cgroup.procs").open("w")
+
+
+@contextmanager
+def joining(group: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        closed = error.errno in (errno.EROFS, errno.EACCES, errno.EPERM)
+        remedy = (
+            "Give the agent write access to the cgroups (in a container, mount /sys/fs/cgroup read-write), "
+            "or start `ranksnap run` in the agent's own cgroup."
+            if closed
+            else "Start `ranksnap run` in a cgroup that stays, and that takes processes."
+        )
+        raise StepError(
+            f"the agent cannot put the job into its caller's cgroup, {group}: {error.strerror}. {remedy}"
+        ) from error
 
 
 def memory_headroom(pid: int) -> int | None:
