@@ -28,6 +28,7 @@ from ranksnap.workflows.kill import KillWorkflow
 from ranksnap.workflows.migrate import MigrateWorkflow
 from ranksnap.workflows.restore import RestoreWorkflow
 from ranksnap.workflows.retention import RetentionWorkflow, keep_retaining
+from ranksnap.workflows.verify import VerifyWorkflow
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ WORKFLOWS = (
     *(CheckpointWorkflow, RestoreWorkflow, MigrateWorkflow, KillWorkflow, FanOutWorkflow, RetentionWorkflow),
     *(housekeeping.ReportWorkflow, housekeeping.RemoveWorkflow, housekeeping.DropWorkflow),
     *(housekeeping.LogsWorkflow, housekeeping.LaunchWorkflow, nodes.NodeWorkflow, nodes.SurveyWorkflow),
-    *(*resume.WORKFLOWS, *triggers.WORKFLOWS),
+    *(*resume.WORKFLOWS, *triggers.WORKFLOWS, VerifyWorkflow),
 )
 _RECONCILE_SECONDS = 5.0
 _EXPIRE_SECONDS = 3600.0
