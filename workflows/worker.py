@@ -24,6 +24,7 @@ from ranksnap.workflows import housekeeping, nodes, resume, triggers
 from ranksnap.workflows.checkpoint import CheckpointWorkflow
 from ranksnap.workflows.client import answered, is_running
 from ranksnap.workflows.fan_out import FanOutWorkflow
+from ranksnap.workflows.key_exchange import KeyExchangeWorkflow, exchange_after_termination
 from ranksnap.workflows.kill import KillWorkflow
 from ranksnap.workflows.migrate import MigrateWorkflow
 from ranksnap.workflows.restore import RestoreWorkflow
@@ -36,7 +37,7 @@ WORKFLOWS = (
     *(CheckpointWorkflow, RestoreWorkflow, MigrateWorkflow, KillWorkflow, FanOutWorkflow, RetentionWorkflow),
     *(housekeeping.ReportWorkflow, housekeeping.RemoveWorkflow, housekeeping.DropWorkflow),
     *(housekeeping.LogsWorkflow, housekeeping.LaunchWorkflow, nodes.NodeWorkflow, nodes.SurveyWorkflow),
-    *(*resume.WORKFLOWS, *triggers.WORKFLOWS, VerifyWorkflow),
+    *(*resume.WORKFLOWS, *triggers.WORKFLOWS, VerifyWorkflow, KeyExchangeWorkflow),
 )
 _RECONCILE_SECONDS = 5.0
 _EXPIRE_SECONDS = 3600.0
@@ -62,7 +63,7 @@ async def serve(client: Client, ledger: Ledger, store: Store, settings: Settings
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(keep_working(settings, store, worker))
         tasks.create_task(_register(client))
-        tasks.create_task(_reconcile(client, ledger))
+        tasks.create_task(_reconcile(client, ledger, settings))
         tasks.create_task(keep_retaining(client, ledger, settings.retention_seconds))
         tasks.create_task(_expire(ByReference(store)))
 
@@ -83,13 +84,14 @@ async def _expire(values: ByReference) -> None:
             await values.expire()
 
 
-async def _reconcile(client: Client, ledger: Ledger) -> None:
+async def _reconcile(client: Client, ledger: Ledger, settings: Settings) -> None:
     """Closes operations whose workflow is gone without a last event, so that their jobs are free again."""
     while True:
         await asyncio.sleep(_RECONCILE_SECONDS)
         try:
             for operation in await ledger.open_operations():
                 if not await is_running(client, operation.job, operation.id):
+                    await exchange_after_termination(client, ledger, settings, operation)
                     await _close(client, ledger, await ledger.operation(operation.id))
         except RanksnapError as error:
             log.info("cannot look for terminated workflows: %s", error)
