@@ -125,5 +125,5 @@ class Backend:
             owner = (await self.ledger.checkpoint(request.checkpoint)).job
             if owner != job.name:
                 raise NotFound(f"checkpoint {request.checkpoint} belongs to job {owner}, not to {job.name}.")
-        elif request.kind == "restore" and job.checkpoint is None:
-            raise NotFound(f"job {job.name} has no checkpoint to restore.")
+        elif request.kind in ("restore", "verify") and job.checkpoint is None:
+            raise NotFound(f"job {job.name} has no checkpoint to {request.kind}.")

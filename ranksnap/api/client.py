@@ -71,6 +71,11 @@ class Client:
     ) -> LinkedOperation:
         return self._start(job, "restores", body, key)
 
+    def verify_checkpoint(
+        self, job: str, body: schemas.NewVerification | None = None, key: str | None = None
+    ) -> LinkedOperation:
+        return self._start(job, "verifications", body, key)
+
     def migrate(self, job: str, body: schemas.NewMigration, key: str | None = None) -> LinkedOperation:
         return self._start(job, "migrations", body, key)
 

@@ -23,6 +23,7 @@ from ranksnap.api.schemas import (
     NewMigration,
     NewRestore,
     NewToken,
+    NewVerification,
 )
 from ranksnap.model.access import IssuedToken, Token
 from ranksnap.model.audit import Descent, EventFilter, GpuLock, Moment, Page, Rebuilt, Verification
@@ -126,6 +127,12 @@ async def start_checkpoint(starter: _Start, body: NewCheckpoint | None = None) -
 @router.post("/jobs/{job}/restores", status_code=202)
 async def start_restore(starter: _Start, body: NewRestore | None = None) -> LinkedOperation:
     return await starter.start("restore", body or NewRestore())
+
+
+@router.post("/jobs/{job}/verifications", status_code=202)
+async def start_verification(starter: _Start, body: NewVerification | None = None) -> LinkedOperation:
+    """Reads a checkpoint, checks its targets and rehearses it there. The job may run meanwhile."""
+    return await starter.start("verify", body or NewVerification())
 
 
 @router.post("/jobs/{job}/migrations", status_code=202)

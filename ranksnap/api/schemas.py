@@ -37,6 +37,10 @@ class NewRestore(_Body):
     gpu_map: dict[_Gpu, _Gpu] = Field(default_factory=dict)
 
 
+class NewVerification(NewRestore):
+    """What a restore would be asked for."""
+
+
 class NewMigration(_Body):
     node_map: dict[Name, Name] = Field(min_length=1)
     gpu_map: dict[_Gpu, _Gpu] = Field(default_factory=dict)

@@ -30,6 +30,7 @@ EXAMPLES = {
         "ranksnap checkpoint train --files-only",
     ),
     "restore": ("ranksnap restore train", f"ranksnap restore {_ID} --map n1=n3,n2=n4"),
+    "verify": ("ranksnap verify train", f"ranksnap verify {_ID} --map n1=n3,n2=n4"),
     "migrate": ("ranksnap migrate train --map n1=n3",),
     "cancel": (f"ranksnap cancel {_ID}",),
     "kill": ("ranksnap kill train", "ranksnap kill train --force    # when one of its nodes is gone"),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ranksnap.model.errors import BadUsage, InDoubt, RankLost
 
-_OPERATIONS = ("checkpoint", "restore", "migrate", "kill", "cancel")
+_OPERATIONS = ("checkpoint", "restore", "verify", "migrate", "kill", "cancel")
 _FOR_ATTENTION = (RankLost, InDoubt)
 
 

@@ -21,6 +21,7 @@ _COMMANDS = {
     "mpirun": "mpirun:mpirun",
     "checkpoint": "operations:checkpoint",
     "restore": "operations:restore",
+    "verify": "operations:verify",
     "migrate": "operations:migrate",
     "cancel": "operations:cancel",
     "kill": "operations:kill",

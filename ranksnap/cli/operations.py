@@ -1,17 +1,24 @@
-"""`ranksnap checkpoint`, `restore`, `migrate`, `kill` and `cancel`."""
+"""`ranksnap checkpoint`, `restore`, `verify`, `migrate`, `kill` and `cancel`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
 from ranksnap.cli import options
 from ranksnap.cli.options import AsJson, JobName
 
+if TYPE_CHECKING:
+    from ranksnap.api.client import Client
+    from ranksnap.api.schemas import NewRestore
+
+_Body = TypeVar("_Body", bound="NewRestore")
 _EXIT_CODES = {"succeeded": 0, "rolled_back": 1, "refused": 1, "failed": 3, "running": 3}
+_NOT_REHEARSED = 4
 
 _MaxPause = Annotated[
     str | None, typer.Option(metavar="TIME", help="Roll back if the pause would last longer, such as 30s.")
 ]
+_Subject = Annotated[str, typer.Argument(metavar="JOB|CHECKPOINT")]
 _NODE_MAP = typer.Option("--map", metavar="OLD=NEW,...", help="Put a node's ranks on another node.")
 _GpuMap = Annotated[list[str] | None, typer.Option(metavar="OLD=NEW,...", help="The same for GPUs, by UUID.")]
 _Includes = Annotated[
@@ -54,7 +61,7 @@ def checkpoint(
 
 
 def restore(
-    subject: Annotated[str, typer.Argument(metavar="JOB|CHECKPOINT")],
+    subject: _Subject,
     node_map: Annotated[list[str] | None, _NODE_MAP] = None,
     gpu_map: _GpuMap = None,
     key: _Key = None,
@@ -64,17 +71,34 @@ def restore(
     from ranksnap.api.schemas import NewRestore
     from ranksnap.cli.session import session
     from ranksnap.cli.waiting import see_through
-    from ranksnap.model.ids import is_operation_id
 
     with session("restore") as api:
-        body = NewRestore(
-            checkpoint=subject if is_operation_id(subject) else None,
-            node_map=options.pairs(node_map, "--map"),
-            gpu_map=options.pairs(gpu_map, "--gpu-map"),
-        )
-        job = api.stored_checkpoint(subject).job if body.checkpoint else subject
+        job, body = _placed(api, NewRestore, subject, node_map, gpu_map)
         operation = see_through(api, lambda: api.restore(job, body, key), as_json)
     raise typer.Exit(_EXIT_CODES[operation.state])
+
+
+def verify(
+    subject: _Subject,
+    node_map: Annotated[list[str] | None, _NODE_MAP] = None,
+    gpu_map: _GpuMap = None,
+    key: _Key = None,
+    as_json: AsJson = False,
+) -> None:
+    """Read all of a checkpoint, check its nodes, and restore it there on trial. Nothing is started.
+
+    A job's name means its newest, and the job may be running. Exits with 4 if nothing was found wrong,
+    but a node could not try the restore.
+    """
+    from ranksnap.api.schemas import NewVerification
+    from ranksnap.cli.session import session
+    from ranksnap.cli.waiting import see_through
+
+    with session("verify") as api:
+        job, body = _placed(api, NewVerification, subject, node_map, gpu_map)
+        operation = see_through(api, lambda: api.verify_checkpoint(job, body, key), as_json)
+    untried = any((step.step, step.state) == ("rehearse", "skipped") for step in operation.steps)
+    raise typer.Exit(_EXIT_CODES[operation.state] or (_NOT_REHEARSED if untried else 0))
 
 
 def migrate(
@@ -128,6 +152,20 @@ def cancel(id: Annotated[str, typer.Argument(metavar="ID")], as_json: AsJson = F
     with session("cancel") as api:
         operation = see_through(api, lambda: api.cancel(id), as_json)
     raise typer.Exit((_EXIT_CODES | {"succeeded": 1, "rolled_back": 0, "refused": 0})[operation.state])
+
+
+def _placed(
+    api: "Client", kind: type[_Body], subject: str, node_map: list[str] | None, gpu_map: list[str] | None
+) -> tuple[str, _Body]:
+    """The job that `subject` names or belongs to, and the request."""
+    from ranksnap.model.ids import is_operation_id
+
+    body = kind(
+        checkpoint=subject if is_operation_id(subject) else None,
+        node_map=options.pairs(node_map, "--map"),
+        gpu_map=options.pairs(gpu_map, "--gpu-map"),
+    )
+    return api.stored_checkpoint(subject).job if body.checkpoint else subject, body
 
 
 def _pause(text: str | None) -> float | None:

@@ -41,6 +41,7 @@ PROMISED = {
         "GET /v1/jobs/{job}/logs",
         "POST /v1/jobs/{job}/checkpoints",
         "POST /v1/jobs/{job}/restores",
+        "POST /v1/jobs/{job}/verifications",
         "POST /v1/jobs/{job}/migrations",
         "POST /v1/jobs/{job}/kills",
         "POST /v1/operations/{id}/cancellation",
@@ -183,6 +184,8 @@ def test_what_does_not_exist_is_named_and_the_refusal_is_recorded(service, api):
         api.checkpoint("ghost")
     with pytest.raises(NotFound, match="has no checkpoint"):
         api.restore(service.job())
+    with pytest.raises(NotFound, match="has no checkpoint to verify"):
+        api.verify_checkpoint(service.job())
     with pytest.raises(BadUsage, match="not a valid job name"):
         api.checkpoint("../tokens", NewCheckpoint())
     (denied,) = api.events(EventFilter(job="ghost"))

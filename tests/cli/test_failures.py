@@ -54,6 +54,7 @@ def waiting_checkpoint(service):
         (["checkpoint", "ghost"], 1, "no job named ghost"),
         (["logs", "ghost", "--json"], 1, "no job named ghost"),
         (["restore", f.op(5)], 1, f"no checkpoint {f.op(5)}"),
+        (["verify", f.op(5), "--json"], 1, f"no checkpoint {f.op(5)}"),
         (["rm", "latest"], 1, "'latest'"),
         (["kill", "a; rm -rf"], 2, "not a valid job name"),
         (["checkpoint", "job", "--max-pause", "soon"], 2, "--max-pause"),
