@@ -1,9 +1,15 @@
 /*
- * Three ranks in one process. Two of them shrink their communicator to leave the third out, and then all
- * three split it. With AS_NCCL this is the library that they call, whose communicators only know their size.
+ * Four ranks in one process. Each argument makes communicators from their common one: a list of digits
+ * shrinks it to leave those ranks out, and `split` splits it. At `slip` rank 0 makes calls that NCCL rejects,
+ * and at `later` they go on with the child of a non-blocking split.
+ * With AS_NCCL this is the library that they call, whose communicators only know their size.
  */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+
+#define RANKS 4
+enum { INVALID_ARGUMENT = 4, IN_PROGRESS = 7 };
 
 struct unique_id {
 	char bytes[128];
@@ -33,12 +39,16 @@ int ncclCommInitRank(struct comm **comm, int size, struct unique_id id, int rank
 
 int ncclCommSplit(struct comm *parent, int color, int key, struct comm **comm, void *config)
 {
-	return make(comm, key, parent->size);
+	return !comm ? INVALID_ARGUMENT : make(comm, key, parent->size) ?: config ? IN_PROGRESS : 0;
 }
 
 int ncclCommShrink(struct comm *parent, int *excluded, int count, struct comm **comm, void *config, int flags)
 {
-	return make(comm, parent->rank, parent->size - count);
+	int rank = parent->rank;
+
+	for (int i = 0; i < count; i++)
+		rank -= excluded[i] < parent->rank;
+	return !comm ? INVALID_ARGUMENT : make(comm, rank, parent->size - count);
 }
 
 int ncclCommUserRank(struct comm *comm, int *rank)
@@ -53,15 +63,34 @@ int ncclCommCount(struct comm *comm, int *size)
 	return 0;
 }
 #else
-int main(void)
+static int take_part(struct comm **world, int rank, const char *step)
 {
-	for (int rank = 0, excluded = 2; rank < 3; rank++) {
-		struct comm *world, *child;
+	const int count = strlen(step);
+	int excluded[RANKS];
+	struct comm *child;
 
-		if (ncclCommInitRank(&world, 3, (struct unique_id){ "world" }, rank) ||
-		    (rank != excluded && ncclCommShrink(world, &excluded, 1, &child, NULL, 0)) ||
-		    ncclCommSplit(world, 0, rank, &child, NULL))
+	if (!strcmp(step, "split"))
+		return ncclCommSplit(*world, 0, rank, &child, NULL);
+	if (!strcmp(step, "later"))
+		return ncclCommSplit(*world, 0, rank, world, "non-blocking") != IN_PROGRESS;
+	if (!strcmp(step, "slip"))
+		return !rank && (!ncclCommSplit(*world, 0, rank, NULL, NULL) ||
+				 !ncclCommShrink(*world, (int[]){ 3 }, 1, NULL, NULL, 0));
+	for (int i = 0; i < count; i++)
+		excluded[(i + rank) % count] = step[i] - '0'; /* each in an order of its own */
+	return !strchr(step, '0' + rank) && ncclCommShrink(*world, excluded, count, &child, NULL, 0);
+}
+
+int main(int count, char **steps)
+{
+	static struct comm *worlds[RANKS];
+
+	for (int rank = 0; rank < RANKS; rank++) {
+		if (ncclCommInitRank(&worlds[rank], RANKS, (struct unique_id){ "world" }, rank))
 			return 1;
+		for (int i = 1; i < count; i++)
+			if (take_part(&worlds[rank], rank, steps[i]))
+				return 1;
 	}
 	puts("ready");
 	fflush(stdout);

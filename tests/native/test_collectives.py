@@ -2,18 +2,37 @@
 
 import subprocess
 
+import pytest
+
 from ranksnap.model.process import Process
 from ranksnap.node.collectives import Cut
 from tests.native.verbs_rig import HERE, compile_c
 
 
-def test_a_rank_that_a_shrink_left_out_names_a_later_split_as_the_others_do(tools, tmp_path):
-    nccl, program, source = tmp_path / "libnccl.so", tmp_path / "ranks", HERE / "collectives_ranks.c"
-    compile_c("-DAS_NCCL", "-shared", "-fPIC", "-o", nccl, source)
-    compile_c("-o", program, source, nccl)
+@pytest.fixture(scope="module")
+def program(tmp_path_factory):
+    folder, source = tmp_path_factory.mktemp("nccl"), HERE / "collectives_ranks.c"
+    compile_c("-DAS_NCCL", "-shared", "-fPIC", "-o", folder / "libnccl.so", source)
+    compile_c("-o", folder / "ranks", source, folder / "libnccl.so")
+    return folder / "ranks"
+
+
+@pytest.mark.parametrize(
+    ("steps", "sizes"),
+    [
+        ("3 split", [3, 4, 4]),
+        ("3 2", [3, 3, 4]),
+        ("3 3", [3, 3, 4]),
+        ("03 12 23", [2, 2, 2, 4]),
+        ("slip 3 split", [3, 4, 4]),
+        ("later 3 split", [3, 4, 4, 4]),
+    ],
+)
+def test_each_communicator_has_one_name_on_all_of_its_ranks(program, tools, tmp_path, steps, sizes):
     environment = {"RANKSNAP_CONTROL": tmp_path, "LD_PRELOAD": tools / "preload/libranksnap_collectives.so"}
-    with subprocess.Popen([program], env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as ranks:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([program, *steps.split()], env=environment, **pipes) as ranks:
         assert ranks.stdout.readline() == b"ready\n"
         process = Process(node="n1", pid=ranks.pid, job_pid=ranks.pid, name="ranks")
         tallies = Cut(tmp_path).hold([process], [], 30).tallies
-    assert sorted((tally.seen, tally.parties) for tally in tallies.values()) == [(2, 2), (3, 3), (3, 3)]
+    assert sorted((tally.seen, tally.parties) for tally in tallies.values()) == [(n, n) for n in sizes]

@@ -14,10 +14,17 @@ struct counter {
 	uint64_t issued, target;
 };
 
+/* The shrinks that have left out the same ranks. */
+struct shrinks {
+	struct shrinks *next;
+	uint64_t exclusions, count;
+};
+
 struct member {
 	struct member *next;
 	void *comm;
-	uint64_t id, children[2]; /* by descent */
+	uint64_t id, splits;
+	struct shrinks *shrinks;
 	char name[17];
 	int rank, size;
 	/* The collectives, then the sends to each rank, then the receives from each. */
@@ -140,6 +147,8 @@ void cut_remove(void *comm)
 	for (struct member **link = &members, *member; (member = *link); link = &member->next)
 		if (member->comm == comm) {
 			*link = member->next;
+			for (struct shrinks *shrinks; (shrinks = member->shrinks); free(shrinks))
+				member->shrinks = shrinks->next;
 			free(member);
 			pthread_cond_broadcast(&changed);
 			break;
@@ -157,16 +166,56 @@ bool cut_knows(void *comm)
 	return known;
 }
 
-uint64_t cut_child_id(void *parent, enum descent descent, int color)
+static uint64_t child_id(const struct member *parent, uint64_t number, uint64_t exclusions, int color)
+{
+	return cut_hash(parent->id, (uint64_t[]){ number, exclusions, color }, 3 * sizeof(uint64_t));
+}
+
+uint64_t cut_split_id(void *parent, int color)
 {
 	struct member *member;
-	uint64_t id = 0;
+	uint64_t id;
 
 	pthread_mutex_lock(&lock);
 	member = find(parent);
-	if (member)
-		id = cut_hash(member->id, (uint64_t[]){ member->children[descent]++, descent, color },
-			      3 * sizeof(uint64_t));
+	id = member ? child_id(member, member->splits++, 0, color) : 0;
+	pthread_mutex_unlock(&lock);
+	return id;
+}
+
+/* Ranks may list the same exclusions in different orders, so this hashes them as a set. */
+static struct shrinks *shrinks_of(struct member *member, const int *excluded, int count)
+{
+	struct shrinks *shrinks = member->shrinks;
+	bool *set = calloc(member->size, sizeof(*set));
+	uint64_t exclusions;
+
+	if (!set)
+		return NULL;
+	for (int i = 0; i < count; i++)
+		if (excluded[i] >= 0 && excluded[i] < member->size)
+			set[excluded[i]] = true;
+	exclusions = cut_hash(0, set, member->size * sizeof(*set));
+	free(set);
+	while (shrinks && shrinks->exclusions != exclusions)
+		shrinks = shrinks->next;
+	if (!shrinks && (shrinks = malloc(sizeof(*shrinks)))) {
+		*shrinks = (struct shrinks){ .next = member->shrinks, .exclusions = exclusions };
+		member->shrinks = shrinks;
+	}
+	return shrinks;
+}
+
+uint64_t cut_shrink_id(void *parent, const int *excluded, int count)
+{
+	struct shrinks *shrinks;
+	struct member *member;
+	uint64_t id;
+
+	pthread_mutex_lock(&lock);
+	member = find(parent);
+	shrinks = member ? shrinks_of(member, excluded, count) : NULL;
+	id = shrinks ? child_id(member, shrinks->count++, shrinks->exclusions, 0) : 0;
 	pthread_mutex_unlock(&lock);
 	return id;
 }

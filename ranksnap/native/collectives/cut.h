@@ -8,7 +8,6 @@
 #include <stdint.h>
 
 enum operation { COLLECTIVE, SEND, RECEIVE };
-enum descent { SPLIT, SHRINK };
 
 /* Starts to listen for the keeper. False outside a job, where nothing is counted. */
 bool cut_activate(void);
@@ -19,10 +18,11 @@ void cut_remove(void *comm);
 bool cut_knows(void *comm);
 
 /*
- * The id of the next communicator that is made from `parent`; 0 if that is not known. Splits and shrinks
- * are numbered apart, because a rank that a shrink leaves out still takes part in later splits.
+ * The id of a communicator that NCCL has agreed to make from `parent`; 0 if that is not known. A rank can count
+ * only the calls that it takes part in, so shrinks are numbered apart from splits, and by whom they leave out.
  */
-uint64_t cut_child_id(void *parent, enum descent descent, int color);
+uint64_t cut_split_id(void *parent, int color);
+uint64_t cut_shrink_id(void *parent, const int *excluded, int count);
 
 /*
  * Counts an operation that is about to be issued, after waiting at the cut if the thread is at rest.

@@ -80,7 +80,7 @@ static void add_child(void *comm, uint64_t id)
 
 static void expect_child(int status, void **handle, uint64_t id)
 {
-	if (!id || !accepted(status))
+	if (!id)
 		return;
 	if (status == SUCCESS && !groups && *handle) {
 		add_child(*handle, id);
@@ -207,8 +207,8 @@ EXPORT int ncclCommSplit(void *parent, int color, int key, void **comm, void *co
 	int status;
 
 	issue(parent, COLLECTIVE, 0);
-	id = calls ? 0 : cut_child_id(parent, SPLIT, color);
 	status = CALL(ncclCommSplit, parent, color, key, comm, config);
+	id = calls || !accepted(status) ? 0 : cut_split_id(parent, color);
 	expect_child(status, comm, color < 0 ? 0 : id);
 	return issued(status, parent, COLLECTIVE, 0);
 }
@@ -216,13 +216,15 @@ EXPORT int ncclCommSplit(void *parent, int color, int key, void **comm, void *co
 /* Not counted on the parent, whose excluded ranks never make the call. */
 EXPORT int ncclCommShrink(void *parent, int *excluded, int count, void **comm, void *config, int flags)
 {
-	uint64_t id = calls ? 0 : cut_child_id(parent, SHRINK, 0);
 	int status;
 
-	if (id)
+	if (calls)
+		return CALL(ncclCommShrink, parent, excluded, count, comm, config, flags);
+	adopt(parent);
+	if (cut_knows(parent))
 		cut_move();
 	status = CALL(ncclCommShrink, parent, excluded, count, comm, config, flags);
-	expect_child(status, comm, id);
+	expect_child(status, comm, accepted(status) ? cut_shrink_id(parent, excluded, count) : 0);
 	return leave(status);
 }
 
