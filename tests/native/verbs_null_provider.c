@@ -4,10 +4,12 @@
  * keys and numbers, and aborts on a wrong one. Whenever the device is opened they start again near
  * the first, as on a freshly booted node, so that new ones collide with those of the application.
  */
+#include <errno.h>
 #include <fcntl.h>
 #include <infiniband/verbs.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #undef ibv_reg_mr
@@ -20,6 +22,16 @@ struct cq {
 	struct ibv_cq pub;
 	unsigned first, end;
 	struct ibv_wc entries[RING];
+};
+
+struct mr {
+	struct ibv_mr pub;
+	uint64_t iova;
+};
+
+struct ah {
+	struct ibv_ah pub;
+	union ibv_gid gid;
 };
 
 struct request {
@@ -42,7 +54,7 @@ struct qp {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct ibv_device device = { .name = "null0" };
 static struct qp *qps[IDS];
-static struct ibv_mr *mrs[IDS];
+static struct mr *mrs[IDS];
 static uint32_t last_qp, last_key, openings;
 
 static void complete(struct ibv_cq *pub, struct ibv_wc wc)
@@ -56,9 +68,31 @@ static void complete(struct ibv_cq *pub, struct ibv_wc wc)
 
 static int is_registered(struct ibv_sge sge)
 {
-	const struct ibv_mr *mr = mrs[sge.lkey % IDS];
+	const struct mr *mr = mrs[sge.lkey % IDS];
 
-	return mr && sge.addr >= (uintptr_t)mr->addr && sge.addr + sge.length <= (uintptr_t)mr->addr + mr->length;
+	return mr && sge.addr >= mr->iova && sge.addr + sge.length <= mr->iova + mr->pub.length;
+}
+
+/* A datagram is only its header. What is written to memory that the processor cannot touch is dropped. */
+static void deliver_datagram(struct qp *from, const struct ibv_send_wr *wr)
+{
+	struct qp *to = wr->wr.ud.remote_qpn < IDS ? qps[wr->wr.ud.remote_qpn] : NULL;
+	const union ibv_gid gid = ((struct ah *)wr->wr.ud.ah)->gid;
+	struct ibv_grh header = { .version_tclass_flow = htobe32(6u << 28), .sgid = gid, .dgid = gid };
+	const struct request *receive;
+	const struct mr *mr;
+
+	if (!to || to->receives.first == to->receives.end)
+		abort();
+	receive = &to->receives.entries[to->receives.first++ % RING];
+	if (!is_registered(wr->sg_list[0]) || !is_registered(receive->sge))
+		abort();
+	mr = mrs[receive->sge.lkey % IDS];
+	process_vm_writev(getpid(), &(struct iovec){ &header, sizeof(header) }, 1,
+			  &(struct iovec){ (char *)mr->pub.addr + (receive->sge.addr - mr->iova), sizeof(header) }, 1, 0);
+	complete(to->pub.recv_cq, (struct ibv_wc){ .wr_id = receive->wr_id, .opcode = IBV_WC_RECV, .qp_num = to->pub.qp_num,
+						   .src_qp = from->pub.qp_num, .wc_flags = IBV_WC_GRH });
+	complete(from->pub.send_cq, (struct ibv_wc){ .wr_id = wr->wr_id, .qp_num = from->pub.qp_num });
 }
 
 static void deliver(struct qp *from)
@@ -85,6 +119,8 @@ static int null_post_send(struct ibv_qp *pub, struct ibv_send_wr *wr, struct ibv
 
 	(void)bad;
 	pthread_mutex_lock(&lock);
+	for (; wr && pub->qp_type == IBV_QPT_UD; wr = wr->next)
+		deliver_datagram(qp, wr);
 	for (; wr; wr = wr->next) {
 		struct request *send = &qp->sends.entries[qp->sends.end++ % RING];
 
@@ -179,16 +215,28 @@ int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *eve
 
 struct ibv_pd *ibv_alloc_pd(struct ibv_context *context) { return NEW(struct ibv_pd, .context = context); }
 
+struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
+{
+	return &NEW(struct ah, .pub.context = pd->context, .gid = attr->grh.dgid)->pub;
+}
+
+/* Where a test lists the regions that are to fail, as memory does that is gone or cannot be pinned. */
+void *null_provider_unpinnable[8];
+
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t length, uint64_t iova, unsigned access)
 {
-	struct ibv_mr *mr = NEW(struct ibv_mr, .context = pd->context, .addr = address, .length = length);
+	struct mr *mr;
 
-	(void)iova, (void)access;
+	(void)access;
+	for (int i = 0; i < 8; i++)
+		if (address == null_provider_unpinnable[i])
+			return errno = EFAULT, NULL;
+	mr = NEW(struct mr, .pub = { .context = pd->context, .addr = address, .length = length }, .iova = iova);
 	pthread_mutex_lock(&lock);
-	mr->lkey = mr->rkey = ++last_key;
+	mr->pub.lkey = mr->pub.rkey = ++last_key;
 	mrs[last_key % IDS] = mr;
 	pthread_mutex_unlock(&lock);
-	return mr;
+	return &mr->pub;
 }
 
 int ibv_dereg_mr(struct ibv_mr *mr)
@@ -218,6 +266,7 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init)
 	struct qp *qp = calloc(1, sizeof(*qp));
 
 	qp->pub = (struct ibv_qp){ .context = pd->context, .send_cq = init->send_cq, .recv_cq = init->recv_cq };
+	qp->pub.qp_type = init->qp_type;
 	pthread_mutex_lock(&lock);
 	qp->pub.qp_num = last_qp = last_qp % (IDS - 1) + 1;
 	qps[last_qp] = qp;

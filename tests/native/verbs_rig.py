@@ -39,6 +39,17 @@ def build_provider(folder, *flags):
     compile_c(*flags, "-shared", "-fPIC", "-o", folder / "libibverbs.so.1", HERE / "verbs_null_provider.c")
 
 
+def build_memory_rank(folder, tools):
+    """`verbs_memory_rank.c`, with the provider and the CUDA driver that it needs beside it."""
+    cuda, program = folder / "libcuda.so.1", folder / "rank"
+    build_provider(folder)
+    compile_c(
+        "-shared", "-fPIC", f"-Wl,-soname,{cuda.name}", "-o", cuda, HERE / "../rdma/programs/fake_cuda.c"
+    )
+    compile_c("-o", program, HERE / "verbs_memory_rank.c", tools / "preload/libranksnap_verbs.so", cuda)
+    return program
+
+
 def write_sysfs(
     root, name="null0", gids=("fe80:0000:0000:0000:0000:0000:0000:0001",) * 2, lid=0, link="Ethernet"
 ):
@@ -56,7 +67,7 @@ def write_sysfs(
 
 
 class Driver:
-    """`verbs_driver.c`, as a job of one process."""
+    """`verbs_driver.c` or `verbs_memory_rank.c`, as a job of one process."""
 
     def __init__(self, folder, command, **environment):
         control = folder / "ctl"

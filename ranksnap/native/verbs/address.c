@@ -1,5 +1,7 @@
 /* Address handles, and the addresses in the headers of received datagrams. */
 #include <netinet/ip.h>
+#include <stdio.h>
+#include <unistd.h>
 
 #include "objects.h"
 
@@ -158,35 +160,62 @@ static const struct address *convert_header(struct ibv_grh *grh, bool from_real)
 	return sender;
 }
 
-static void copy_header(const struct receive_slot *slot, struct ibv_grh *grh, bool back)
+/* False if a part lies where the processor must not go: in GPU memory, or in a region that is gone. */
+static bool copy_header(const struct context *context, const struct receive_slot *slot, struct ibv_grh *grh, bool back)
 {
 	size_t done = 0;
 
 	for (int i = 0; i < slot->slot.num_sge && done < sizeof(*grh); i++) {
+		const struct map_entry *region = map_find(&context->host_regions, slot->sges[i].lkey);
 		const size_t left = sizeof(*grh) - done;
 		const size_t length = slot->sges[i].length < left ? slot->sges[i].length : left;
-		char *buffer = (char *)(uintptr_t)slot->sges[i].addr, *part = (char *)grh + done;
+		char *buffer, *part = (char *)grh + done;
 
+		if (!length)
+			continue;
+		if (!region)
+			return false;
+		buffer = (char *)(uintptr_t)(slot->sges[i].addr + region->value);
 		memcpy(back ? buffer : part, back ? part : buffer, length);
 		done += length;
 	}
+	return true;
 }
 
-void datagram_to_virtual(struct ibv_wc *wc, const struct receive_slot *slot)
+static void warn_of_unreachable_header(void)
+{
+	static atomic_bool warned;
+
+	if (!atomic_exchange(&warned, true))
+		dprintf(STDERR_FILENO, "ranksnap: a datagram's header is in GPU memory, where its addresses cannot be "
+				       "translated after a restore. Receive the first 40 bytes into host memory.\n");
+}
+
+void datagram_to_virtual(struct context *context, struct ibv_wc *wc, const struct receive_slot *slot)
 {
 	const struct address *sender = ids_by_lid(wc->slid, true);
+	bool reached = true;
 
 	if (sender)
 		wc->slid = lid_of(&sender->virtual);
 	if (wc->wc_flags & IBV_WC_GRH) {
 		struct ibv_grh grh = { 0 };
 
-		copy_header(slot, &grh, false);
-		sender = convert_header(&grh, true) ?: sender;
-		copy_header(slot, &grh, true);
+		spin_lock(&context->host_regions_lock);
+		reached = copy_header(context, slot, &grh, false);
+		if (reached) {
+			sender = convert_header(&grh, true) ?: sender;
+			copy_header(context, slot, &grh, true);
+		}
+		spin_unlock(&context->host_regions_lock);
 	}
 	if (sender)
 		wc->src_qp = map_translate(&sender->adapter->real_qps, wc->src_qp);
+	if (reached || !ids_have_moved())
+		return;
+	warn_of_unreachable_header();
+	if (!sender)
+		wc->src_qp |= UNTRANSLATED_QP;
 }
 
 EXPORT int ibv_init_ah_from_wc(struct ibv_context *pub, uint8_t port, struct ibv_wc *wc, struct ibv_grh *grh,

@@ -238,8 +238,10 @@ EXPORT int ibv_close_device(struct ibv_context *pub)
 	mailbox_close(&context->async);
 	result = REAL(ibv_close_device)(context->real);
 	list_remove(&context->link);
-	if (!has_objects(context))
+	if (!has_objects(context)) {
+		map_clear(&context->host_regions);
 		free(context);
+	}
 	return result;
 }
 

@@ -2,7 +2,7 @@
  * Who may touch the real objects, and when.
  *
  * One mutex guards every object's life and attributes; the data path takes only its own queue's spin
- * lock. The order is: the mutex, a send or receive queue, a completion queue.
+ * lock. The order is: the mutex, a send or receive queue, a completion queue, the list of host regions.
  */
 #pragma once
 

@@ -15,6 +15,7 @@ struct table {
 	struct address *addresses;
 	size_t count;
 	struct map by_virtual, by_real; /* a GID's hash -> its index in `addresses` */
+	bool moved;
 };
 
 const struct adapter unlisted_adapter;
@@ -24,6 +25,11 @@ static struct alias *alias_list;
 bool ids_in_force(void)
 {
 	return table.adapters;
+}
+
+bool ids_have_moved(void)
+{
+	return table.moved;
 }
 
 const struct alias *aliases(void)
@@ -122,6 +128,7 @@ static bool add_address(struct table *into, char *line)
 		return false;
 	into->addresses = addresses;
 	addresses[into->count] = address;
+	into->moved |= memcmp(&address.virtual, &address.real, sizeof(address.real)) != 0;
 	return map_put(&into->by_virtual, hash(&address.virtual), into->count) &&
 	       map_put(&into->by_real, hash(&address.real), into->count++);
 }
@@ -149,8 +156,10 @@ static bool parse_id_line(struct table *into, char *line)
 	}
 	if (!strcmp(kind, "address"))
 		return adapter && add_address(into, line);
-	if (!strcmp(kind, "qp"))
+	if (!strcmp(kind, "qp")) {
+		into->moved = true;
 		return adapter && add_pair(line, &adapter->qps, &adapter->real_qps);
+	}
 	if (!strcmp(kind, "key"))
 		return adapter && add_pair(line, &adapter->keys, NULL);
 	if (!strcmp(kind, "rendezvous"))

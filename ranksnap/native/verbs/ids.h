@@ -51,6 +51,8 @@ bool aliases_load(void);
 
 /* Whether any id may differ from its real value. */
 bool ids_in_force(void);
+/* Whether an address or a queue pair number does, and not only keys. */
+bool ids_have_moved(void);
 
 /* For one that is not listed, an adapter on which every id is its own real value. Never NULL. */
 const struct adapter *ids_adapter(uint64_t id);

@@ -60,7 +60,7 @@ static bool is_gpu_memory(void *address)
 	       type == MEMORY_TYPE_DEVICE;
 }
 
-static struct ibv_mr *register_real(const struct mr *mr)
+struct ibv_mr *mr_register_real(const struct mr *mr)
 {
 	return REAL(ibv_reg_mr_iova2)(REAL_PD(mr->pub.pd), mr->pub.addr, mr->pub.length, mr->iova, mr->access);
 }
@@ -68,8 +68,8 @@ static struct ibv_mr *register_real(const struct mr *mr)
 int mr_realize(struct mr *mr)
 {
 	if (!mr->real)
-		mr->real = register_real(mr);
-	return mr->real ? 0 : errno;
+		mr->real = mr_register_real(mr);
+	return mr->real ? 0 : errno ?: EINVAL;
 }
 
 /* Peers would translate such a key, taking it for an older region's. */
@@ -85,7 +85,7 @@ static void register_under_free_keys(struct mr *mr)
 	struct ibv_mr *parked[MAX_PARKED];
 	int count = 0, error;
 
-	while ((mr->real = register_real(mr)) && has_published_key(mr)) {
+	while ((mr->real = mr_register_real(mr)) && has_published_key(mr)) {
 		parked[count++] = mr->real;
 		mr->real = fail(ENOMEM);
 		if (count == MAX_PARKED)
@@ -102,6 +102,20 @@ static void take_real_keys(struct mr *mr)
 	mr->pub.handle = mr->real->handle;
 	mr->pub.lkey = mr->real->lkey;
 	mr->pub.rkey = mr->real->rkey;
+}
+
+/* A region that is not listed is never touched, so a table that cannot grow does no harm. */
+static void list_for_datagrams(const struct mr *mr, bool listed)
+{
+	struct context *context = to_context(mr->pub.context);
+	const uint64_t first = mr->access & IBV_ACCESS_ZERO_BASED ? 0 : mr->iova;
+
+	spin_lock(&context->host_regions_lock);
+	if (listed && !mr->on_gpu)
+		map_put(&context->host_regions, mr->pub.lkey, (uintptr_t)mr->pub.addr - first);
+	else
+		map_remove(&context->host_regions, mr->pub.lkey);
+	spin_unlock(&context->host_regions_lock);
 }
 
 static struct ibv_mr *register_memory(struct ibv_pd *pd, void *address, size_t length, uint64_t iova,
@@ -124,6 +138,7 @@ static struct ibv_mr *register_memory(struct ibv_pd *pd, void *address, size_t l
 	if (!mr->real)
 		return discard(mr, errno);
 	take_real_keys(mr);
+	list_for_datagrams(mr, true);
 	list_append(&to_context(pd->context)->mrs, &mr->link);
 	return &mr->pub;
 }
@@ -175,20 +190,23 @@ EXPORT int ibv_rereg_mr(struct ibv_mr *pub, int flags, struct ibv_pd *pd, void *
 		pub->length = length;
 		mr->iova = (uintptr_t)address;
 		mr->on_gpu = on_gpu;
+		mr->freed = false;
 	}
 	if (rehomes)
 		pub->pd = pd;
 	if (flags & IBV_REREG_MR_CHANGE_ACCESS)
 		mr->access = access;
-	if (mr->real->lkey == old_key)
-		return result;
-	if (has_published_key(mr)) {
-		REAL(ibv_dereg_mr)(mr->real);
-		register_under_free_keys(mr);
-		if (!mr->real)
-			return IBV_REREG_MR_ERR_CMD;
+	if (mr->real->lkey != old_key) {
+		list_for_datagrams(mr, false);
+		if (has_published_key(mr)) {
+			REAL(ibv_dereg_mr)(mr->real);
+			register_under_free_keys(mr);
+			if (!mr->real)
+				return IBV_REREG_MR_ERR_CMD;
+		}
+		take_real_keys(mr);
 	}
-	take_real_keys(mr);
+	list_for_datagrams(mr, true);
 	return result;
 }
 
@@ -201,14 +219,17 @@ EXPORT int ibv_dereg_mr(struct ibv_mr *pub)
 		return REAL(ibv_dereg_mr)(pub);
 	GATE();
 	list_remove(&mr->link);
+	list_for_datagrams(mr, false);
 	gate_step_out();
 	if (mr->real)
 		error = REAL(ibv_dereg_mr)(mr->real);
 	gate_step_in();
-	if (error)
-		list_append(&to_context(pub->context)->mrs, &mr->link);
-	else
+	if (!error) {
 		free(mr);
+		return 0;
+	}
+	list_append(&to_context(pub->context)->mrs, &mr->link);
+	list_for_datagrams(mr, true);
 	return error;
 }
 

@@ -20,6 +20,8 @@
 #include "real.h"
 
 #define MAX_SGE 256
+/* Queue pair numbers have 24 bits. This one marks a datagram's sender as a real number, which no table lists. */
+#define UNTRANSLATED_QP (1u << 24)
 
 struct device {
 	struct ibv_device pub;
@@ -41,6 +43,9 @@ struct context {
 	struct mailbox async;
 	int max_cqe;
 	struct list pds, mrs, channels, cqs, srqs, qps, ahs;
+	/* For the regions that the processor can touch: lkey -> what to add to an address in a work request. */
+	struct map host_regions;
+	spinlock host_regions_lock;
 };
 
 struct pd {
@@ -56,6 +61,8 @@ struct mr {
 	uint64_t iova;
 	unsigned access;
 	bool on_gpu, missing; /* missing: it is yet to be registered again */
+	bool freed;           /* its GPU memory was gone while the GPU still worked */
+	bool unpinnable;      /* at the last look */
 };
 
 struct channel {
@@ -242,8 +249,14 @@ int virtual_gid_index(const struct device *device, uint8_t port, int real_index)
 /* memory.c */
 int pd_realize(struct pd *pd);
 int mr_realize(struct mr *mr);
+struct ibv_mr *mr_register_real(const struct mr *mr);
 int advise_mr(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, uint32_t flags, struct ibv_sge *sges,
 	      uint32_t count);
+
+/* pinning.c */
+void gpu_memory_note_freed(void);
+enum control_status gpu_memory_deregister(bool *any, struct control_text *why);
+bool mr_was_freed(const struct mr *mr);
 
 /* cq.c, poll.c, cq_ex.c */
 int cq_realize(struct cq *cq);
@@ -302,7 +315,7 @@ void address_to_virtual(const struct device *device, struct ibv_ah_attr *attr);
 const struct address *convert_gid(union ibv_gid *gid, bool from_real);
 const struct address *convert_ipv4(uint32_t *ip, bool from_real);
 int ah_realize(struct ah *ah);
-void datagram_to_virtual(struct ibv_wc *wc, const struct receive_slot *slot);
+void datagram_to_virtual(struct context *context, struct ibv_wc *wc, const struct receive_slot *slot);
 
 /* survey.c */
 enum control_status survey(char *body, struct control_text *answer);

@@ -37,7 +37,7 @@ static inline bool present(struct cq *cq, struct ibv_wc *wc, bool translate)
 		} else if (state == SLOT_RECEIVE) {
 			qp->received++;
 			if (translate && qp->pub.qp_type == IBV_QPT_UD)
-				datagram_to_virtual(wc, (struct receive_slot *)slot);
+				datagram_to_virtual(to_context(qp->pub.context), wc, (struct receive_slot *)slot);
 		}
 	}
 	free_slot(slot);

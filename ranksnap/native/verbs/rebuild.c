@@ -1,6 +1,5 @@
 /* Makes the real objects again after a restore. Each step does only what is missing, so it can be repeated. */
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include "objects.h"
 
@@ -72,13 +71,13 @@ static bool register_memory_of(struct context *context, struct control_text *why
 {
 	FOR_EACH(struct mr, mr, &context->mrs) {
 		const int error = mr->missing ? mr_realize(mr) : 0;
+		const char *action = !mr->on_gpu     ? "register memory (see ulimit -l)" :
+				     error == EFAULT ? "register GPU memory (is nvidia_peermem loaded?)" :
+						       "register GPU memory";
 
-		/* Registration caches keep regions whose memory has been freed. Those stay, without a real one. */
-		if (error != EFAULT && !went_well(error, "register memory (see ulimit -l)", context, why))
+		/* A region whose memory has been freed stays, without a real one. */
+		if (!(error == EFAULT && mr_was_freed(mr)) && !went_well(error, action, context, why))
 			return false;
-		if (error && mr->on_gpu && access("/sys/module/nvidia_peermem", F_OK) &&
-		    access("/sys/module/nv_peer_mem", F_OK))
-			return went_well(error, "register GPU memory without nvidia_peermem", context, why);
 		mr->missing = false;
 	}
 	return true;

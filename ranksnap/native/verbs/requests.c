@@ -192,23 +192,7 @@ static bool is_sealed(struct control_text *why)
 static enum control_status deregister(char *body, struct control_text *answer)
 {
 	(void)body;
-	if (!is_sealed(answer))
-		return CONTROL_FAILED;
-	FOR_EACH(struct context, context, &contexts)
-		FOR_EACH(struct mr, mr, &context->mrs) {
-			int error;
-
-			if (!mr->on_gpu || !mr->real)
-				continue;
-			error = REAL(ibv_dereg_mr)(mr->real);
-			if (error) {
-				control_printf(answer, "cannot deregister GPU memory: %s", strerror(error));
-				return CONTROL_FAILED;
-			}
-			mr->real = NULL;
-			mr->missing = keys_unpublished = true;
-		}
-	return CONTROL_OK;
+	return is_sealed(answer) ? gpu_memory_deregister(&keys_unpublished, answer) : CONTROL_FAILED;
 }
 
 static void report_id(struct control_text *answer, const char *kind, const struct context *context, uint32_t virtual,

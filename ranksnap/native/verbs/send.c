@@ -124,9 +124,14 @@ static inline void translate_keys(struct qp *qp, struct ibv_send_wr *wr, struct 
 		wr->wr.atomic.rkey = map_translate(&qp->peer->keys, wr->wr.atomic.rkey);
 }
 
+static inline bool is_absent(const struct ibv_send_wr *wr)
+{
+	return wr->opcode > IBV_WR_ATOMIC_FETCH_AND_ADD;
+}
+
 static inline int check(const struct qp *qp, const struct ibv_send_wr *wr)
 {
-	if (UNLIKELY(wr->opcode > IBV_WR_ATOMIC_FETCH_AND_ADD))
+	if (UNLIKELY(is_absent(wr)))
 		return EOPNOTSUPP;
 	if (UNLIKELY((unsigned)wr->num_sge > MAX_SGE))
 		return EINVAL;
@@ -161,7 +166,7 @@ static inline int prepare(struct qp *qp, const struct ibv_send_wr *wr, struct ib
 		const struct ah *ah = (const struct ah *)wr->wr.ud.ah;
 
 		copy->wr.ud.ah = ah->real;
-		copy->wr.ud.remote_qpn = map_translate(&ah->peer->qps, wr->wr.ud.remote_qpn);
+		copy->wr.ud.remote_qpn = map_translate(&ah->peer->qps, wr->wr.ud.remote_qpn) & ~UNTRANSLATED_QP;
 	}
 	return 0;
 }
@@ -307,7 +312,8 @@ static OUT_OF_LINE int post_diverted(struct qp *qp, struct ibv_send_wr *wr, stru
 {
 	struct sends *queue = &qp->sends;
 
-	if (queue->divert != DIVERT_TRANSLATE || wr->next || wr->num_sge != 1 || !is_free(queue->cursor))
+	if (queue->divert != DIVERT_TRANSLATE || wr->next || wr->num_sge != 1 || is_absent(wr) ||
+	    !is_free(queue->cursor))
 		return post_any(qp, wr, bad);
 	copy_to_scratch(queue, queue->cursor, wr);
 	translate_keys(qp, &queue->scratch, &queue->scratch_sge, 1);
@@ -329,7 +335,8 @@ int post_send(struct ibv_qp *pub, struct ibv_send_wr *wr, struct ibv_send_wr **b
 	if (UNLIKELY(!spin_try(&queue->lock)))
 		return post_contended(qp, wr, bad);
 	slot = queue->cursor;
-	if (UNLIKELY(queue->divert | atomic_load_explicit(&slot->state, memory_order_acquire) || wr->next))
+	if (UNLIKELY(queue->divert | atomic_load_explicit(&slot->state, memory_order_acquire) || wr->next ||
+		     is_absent(wr)))
 		return post_diverted(qp, wr, bad);
 	copy_to_scratch(queue, slot, wr);
 	return submit_scratch(qp, wr, bad);

@@ -30,8 +30,7 @@ static bool receives_into(struct receives *queue, const struct map *keys)
 	return found;
 }
 
-static void survey_qp(struct context *context, struct qp *qp, const struct map *gpu_keys, const struct map *offset_keys,
-		      struct control_text *answer)
+static void survey_qp(struct context *context, struct qp *qp, const struct map *gpu_keys, struct control_text *answer)
 {
 	struct receives *receives = qp->pub.srq ? &((struct srq *)qp->pub.srq)->receives : &qp->receives;
 	const struct ibv_ah_attr *path = &qp->attr.ah_attr;
@@ -51,8 +50,6 @@ static void survey_qp(struct context *context, struct qp *qp, const struct map *
 		problem = "is in state SQD. Try again when it has left that state";
 	else if (receives_into(receives, gpu_keys))
 		problem = "has receives posted into GPU memory. Use RDMA writes for GPU memory, or turn GPUDirect off";
-	else if (qp->pub.qp_type == IBV_QPT_UD && receives_into(receives, offset_keys))
-		problem = "receives datagrams into a region with an address of its own. Register it with ibv_reg_mr";
 	if (problem)
 		control_printf(answer, "problem has a queue pair (%#x on %s) that cannot be carried: it %s.\n",
 			       qp->pub.qp_num, name_of(context), problem);
@@ -61,21 +58,22 @@ static void survey_qp(struct context *context, struct qp *qp, const struct map *
 enum control_status survey(char *body, struct control_text *answer)
 {
 	(void)body;
+	if (phase != SEALED)
+		gpu_memory_note_freed();
 	FOR_EACH(struct context, context, &contexts) {
-		struct map gpu_keys = { 0 }, offset_keys = { 0 };
+		struct map gpu_keys = { 0 };
 
 		if (context->real)
 			control_printf(answer, "fd %d\n", context->real->cmd_fd);
 		FOR_EACH(struct mr, mr, &context->mrs)
-			if (mr->on_gpu || mr->iova != (uintptr_t)mr->pub.addr || mr->access & IBV_ACCESS_ZERO_BASED)
-				answer->overflowed |= !map_put(mr->on_gpu ? &gpu_keys : &offset_keys, mr->pub.lkey, 0);
+			if (mr->on_gpu)
+				answer->overflowed |= !map_put(&gpu_keys, mr->pub.lkey, 0);
 		FOR_EACH(struct qp, qp, &context->qps)
-			survey_qp(context, qp, &gpu_keys, &offset_keys, answer);
+			survey_qp(context, qp, &gpu_keys, answer);
 		FOR_EACH(struct ah, ah, &context->ahs)
 			control_printf(answer, "uses %s %u %u\n", name_of(context), ah->attr.port_num,
 				       real_gid_index(context, ah->attr.port_num, ah->attr.grh.sgid_index) & 255);
 		map_clear(&gpu_keys);
-		map_clear(&offset_keys);
 	}
 	report_gpu_memory(answer);
 	cm_survey(answer);
