@@ -42,6 +42,8 @@ class Server:
         checkpoint = None
         if request.kind in ("restore", "verify"):
             checkpoint = await self._choose(job, (await self._ledger.operation(request.id)).checkpoint)
+        if request.kind in ("checkpoint", "migrate"):
+            await self._store.demand_room("the server")  # which writes the manifest
         indexed = await visibility.attributes_usable(activity.client())
         return Admission(
             position=position, limits=self._limits, job=job, checkpoint=checkpoint, indexed=indexed
@@ -157,7 +159,7 @@ class Server:
 
     @durable
     async def read_manifest(self, checkpoint: Checkpoint) -> Manifest:
-        return await self._store.manifest(checkpoint.id, checkpoint.digest)
+        return await self._store.manifest(checkpoint.id, checkpoint.digest, patient=True)
 
     @durable
     async def drop(self, checkpoint: str) -> None:

@@ -55,7 +55,12 @@ class RestoreWorkflow(Operation):
 async def read_manifest(operation: Operation) -> Manifest:
     """Of the checkpoint that the operation was admitted for."""
     assert operation.admission.checkpoint
-    return await on_server(Server.read_manifest, operation.admission.checkpoint, _MANIFEST_TRIES)
+    return await on_server(
+        Server.read_manifest,
+        operation.admission.checkpoint,
+        _MANIFEST_TRIES,
+        cancelled=lambda: operation.cancelled,
+    )
 
 
 async def check_targets(
