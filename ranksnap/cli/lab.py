@@ -18,6 +18,9 @@ app = typer.Typer(help="Run a cluster on this machine, with namespaces or RDMA g
 def up(
     nodes: Annotated[int | None, typer.Option(help="How many; 2 in a new lab.", metavar="N")] = None,
     rdma: Annotated[bool, typer.Option("--rdma", help="Make them QEMU guests with Soft-RoCE.")] = False,
+    private_tmp: Annotated[
+        bool, typer.Option("--private-tmp", help="Give each node its own /tmp and /var/tmp.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Start the services and the nodes n1, n2, ...
@@ -29,7 +32,7 @@ def up(
 
     settings.load()
     lab = Lab(paths.home(), say)
-    running = lab.up(nodes, rdma)
+    running = lab.up(nodes, rdma, private_tmp)
     endpoints = lab.services.endpoints
     note_other_settings(endpoints.api)
     if as_json:

@@ -33,6 +33,7 @@ class _Layout(Record):
     store: str
     settings: dict[str, str]
     """Those of the last `lab up`."""
+    private_tmp: bool = False
 
     def __str__(self) -> str:
         return f"{self.nodes} {'guests' if self.rdma else 'namespace nodes'}"
@@ -52,7 +53,9 @@ class Lab:
         self._hub = Hub(home)
         self._layout_file = home / "run/lab.json"
 
-    def up(self, nodes: int | None = None, rdma: bool = False) -> list[RunningNode]:
+    def up(
+        self, nodes: int | None = None, rdma: bool = False, private_tmp: bool = False
+    ) -> list[RunningNode]:
         """Starts whatever is not running. A lab that is up keeps its number and kind of nodes."""
         most = _MOST_GUESTS if rdma else _MOST_NAMESPACES
         if nodes is not None and not 1 <= nodes <= most:
@@ -61,7 +64,7 @@ class Lab:
             raise Refused(f"RDMA guests need an x86-64 machine, and this one is {platform.machine()}.")
         require_root("`ranksnap lab up`")
         with self.services.exclusive():
-            layout = self._choose_layout(nodes, rdma)
+            layout = self._choose_layout(nodes, rdma, private_tmp)
             apt.install(
                 namespace_node.PACKAGES + (guest_image.HOST_PACKAGES if layout.rdma else ()), self._say
             )
@@ -110,15 +113,23 @@ class Lab:
         except FileNotFoundError:
             return None
 
-    def _choose_layout(self, nodes: int | None, rdma: bool) -> _Layout:
+    def _choose_layout(self, nodes: int | None, rdma: bool, private_tmp: bool) -> _Layout:
         old = self._layout()
         if old and self._hub.holder.process:
             if nodes not in (None, old.nodes) or (rdma and not old.rdma):
                 raise Refused(f"the lab in {self._home} is up with {old}. Run `ranksnap lab down` first.")
+            if private_tmp and not (old.private_tmp or old.rdma):
+                raise Refused(
+                    f"the nodes of the lab in {self._home} share /tmp. Run `ranksnap lab down` first."
+                )
             return old.model_copy(update={"settings": _callers_settings()})
         self._remove_nodes()
         return _Layout(
-            nodes=nodes or _DEFAULT_NODES, rdma=rdma, store=self.services.store, settings=_callers_settings()
+            nodes=nodes or _DEFAULT_NODES,
+            rdma=rdma,
+            store=self.services.store,
+            settings=_callers_settings(),
+            private_tmp=private_tmp,
         )
 
     def _nodes(self, layout: _Layout) -> list[Node]:
@@ -149,7 +160,7 @@ class Lab:
             if isinstance(node, GuestNode):
                 node.boot(image, layout.store)
             elif isinstance(node, namespace_node.NamespaceNode):
-                node.boot()
+                node.boot(layout.store, layout.private_tmp)
 
     def _remove_nodes(self) -> None:
         if layout := self._layout():

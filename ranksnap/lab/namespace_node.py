@@ -2,11 +2,14 @@
 
 import os
 import signal
+import sys
 import sysconfig
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
+import ranksnap
+from ranksnap import paths
 from ranksnap.lab.agent import Agent
 from ranksnap.lab.network import MTU, PREFIX_LENGTH, Holder, Hub, empty_namespace_of
 from ranksnap.lab.node import Node, RunningNode, hosts_file
@@ -22,6 +25,18 @@ mount -t sysfs sysfs "$3"
 mount --rbind /sys/fs/cgroup "$3/fs/cgroup"
 mount --move "$3" /sys
 """
+
+# The working folder stays on the machine's /tmp while the node's own covers it.
+_TEMPORARY = """
+cd "$1"; top=$1; own=$2; shift 2
+if [ "$own" = True ]; then mount -t tmpfs -o mode=1777,nosuid,nodev tmp "$top"; fi
+umask 022
+for shared; do
+    mkdir -p "$top/$shared"
+    mount --no-canonicalize --rbind "./$shared" "$top/$shared"
+done
+"""
+_TEMPORARY_FOLDERS = (Path("/tmp"), Path("/var/tmp"))
 
 
 def _environment(settings: Mapping[str, str]) -> dict[str, str]:
@@ -43,12 +58,13 @@ class NamespaceNode(Node):
     def _enter(self) -> list[str]:
         return self._holder.enter("--mount", "--uts")
 
-    def boot(self) -> None:
+    def boot(self, store: str, private_tmp: bool) -> None:
         """Makes the namespaces, unless they are there."""
         if not self._holder.process:
             self.stop()
             try:
                 self._create()
+                self._lay_temporary_folders(store, private_tmp)
             except BaseException:
                 self.stop()
                 raise
@@ -71,6 +87,21 @@ class NamespaceNode(Node):
         staging = self.home / "lab/sys"
         staging.mkdir(exist_ok=True)
         run(*self._enter(), "sh", "-ec", _FURNISH, "sh", self.name, hosts_file(self.home), staging)
+
+    def _lay_temporary_folders(self, store: str, private: bool) -> None:
+        """What a cluster would share or install is a mount, even under /tmp, and so is not temporary."""
+        installed = (
+            Path(sys.prefix),
+            Path(sys.base_prefix),
+            Path(ranksnap.__file__).parents[1],
+            paths.cache(),
+        )
+        wanted = (self.home, *installed, paths.tools(), Path(store.removeprefix("file://")))
+        shared = {path.resolve() for path in wanted if path.is_absolute() and path.is_dir()}
+        for top in {folder.resolve() for folder in _TEMPORARY_FOLDERS if folder.is_dir()}:
+            inside = {path for path in shared if top in path.parents}
+            outermost = (path.relative_to(top) for path in inside if not inside.intersection(path.parents))
+            run(*self._enter(), "sh", "-ec", _TEMPORARY, "sh", top, str(private), *outermost)
 
     def become(self, command: Sequence[str], settings: Mapping[str, str]) -> NoReturn:
         argv = [*self._enter(), *command]
