@@ -53,6 +53,7 @@ class Owner(Record):
     groups: tuple[int, ...] = ()
     capabilities: int = 0
     """As a mask. Only uid 0 has any."""
+    container: bool = False
 
 
 Use = Literal["mapped", "read", "written", "folder"]
@@ -76,6 +77,8 @@ class OpenFile(Record):
     detail: Detail | None = None
     raw: str | None = None
     """The path in hexadecimal, where it is not UTF-8. `path` is then only for people."""
+    holes: int = 0
+    """The bytes of `size` that take no room."""
     mode: int | None = None
     uid: int | None = None
     identity: str | None = None

@@ -7,6 +7,7 @@ from ranksnap.model.rdma import RdmaUse
 from ranksnap.model.steps import Attempt, Done, IdTables, Nothing, Revived, Surveyed
 from ranksnap.node import included, processes
 from ranksnap.node.image import Image, SavedJob
+from ranksnap.node.job_files.root import owner_of
 from ranksnap.node.lease import Lease
 from ranksnap.node.workload import Workload
 
@@ -20,10 +21,11 @@ class FilesOnlySteps:
 
     def preflight(self, attempt: Attempt, host: Host) -> Surveyed:
         job = self._job
-        if not included.present(job):
+        missing = included.check(job, attempt.includes, alone=False)
+        if not included.present(job, attempt.includes):
             raise Refused(
                 f"job {attempt.job} has no --include files on {job.node}, so --files-only would save "
-                "nothing. Start it with `ranksnap run --include PATH`."
+                "nothing. Name some with --include PATH."
             )
         self._footprint = Footprint(
             host=host,
@@ -33,9 +35,10 @@ class FilesOnlySteps:
             memory_bytes=0,
             container=job.caller.container,
             files_only=True,
+            owner=owner_of(job.caller),
         )
         warning = "only the job's --include files are saved. A restore starts its command afresh."
-        return Surveyed(footprint=self._footprint, warnings=(warning,))
+        return Surveyed(footprint=self._footprint, warnings=(warning, *missing))
 
     def dump(self, attempt: Attempt, _: Nothing) -> Done:
         """The processes are stopped meanwhile, so that the files are as a crash would have left them."""
@@ -46,7 +49,7 @@ class FilesOnlySteps:
         processes.stop_descendants(job.namespaces.init, job.node, timeout, job.stopped)
         image.create()
         image.write(SavedJob(footprint=self._footprint, launch=job.launch, caller=job.caller.remote()))
-        included.save(job, image.included)
+        included.save(job, image.included, attempt.includes)
         return Done(note="files only")
 
     def resume(self, attempt: Attempt, _: IdTables) -> Revived:

@@ -23,6 +23,7 @@ from ranksnap.node.caller import Caller
 from ranksnap.node.gpu import local_gpus
 from ranksnap.node.image import Image
 from ranksnap.node.job_files.check import FileCheck
+from ranksnap.node.job_files.homecoming import Homecoming
 from ranksnap.node.job_files.root import JobRoot, owner_named, owner_of
 from ranksnap.node.rdma import local_devices
 from ranksnap.settings import Settings
@@ -75,11 +76,12 @@ def check_target(
     owner = owner_of(caller) if caller else saved.owner or owner_named(saved.user)
     root = JobRoot(Path(f"/proc/{caller.pid if caller else 'self'}/root"), owner)
     files = FileCheck(root, here.node, leaving, exact_rights=bool(caller or saved.owner))
-    files.examine(saved.files, settings.step_seconds / 2)
+    Homecoming(files, saved.job, [file for file in saved.files if file.carried]).examine()
+    files.examine((file for file in saved.files if not file.carried), settings.step_seconds / 2)
     problems = [
         *(() if saved.files_only else _hardware_problems(saved, here)),
         *_port_problems(saved, here, leaving),
-        *files.problems,
+        *files.summary(),
     ]
     gpu_map = {}
     try:

@@ -2,9 +2,12 @@
 
 import ctypes
 import errno
+import fcntl
 import os
 import platform
 import struct
+import sys
+import termios
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,6 +20,8 @@ _AT_EMPTY_PATH = 0x1000
 _HANDLE_HEADER, _LONGEST_HANDLE = struct.Struct("=Ii"), 128
 _CAPABILITIES_VERSION = 0x20080522
 _STATFS_SIZE = 256
+_EVENT_HEADER = 24
+_NO_REPLACE = 1
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -62,6 +67,17 @@ def fanotify_mark(group: int, flags: int, events: int, folder: int) -> None:
     _checked(_libc.fanotify_mark(group, flags, ctypes.c_uint64(events), folder, None))
 
 
+def queued_events(group: int) -> int:
+    """The kernel counts only each event's header."""
+    return int.from_bytes(fcntl.ioctl(group, termios.FIONREAD, bytes(4)), sys.byteorder) // _EVENT_HEADER
+
+
+def rename(folder: int, old: str, new: str, *, replace: bool) -> None:
+    _checked(
+        _libc.renameat2(folder, os.fsencode(old), folder, os.fsencode(new), 0 if replace else _NO_REPLACE)
+    )
+
+
 class Rights(NamedTuple):
     """What the kernel looks at when a thread reaches for a file."""
 
@@ -73,7 +89,7 @@ class Rights(NamedTuple):
 
 def own_rights() -> Rights:
     sets = _capability_sets()[1]
-    return Rights(os.geteuid(), os.getegid(), os.getgroups(), sets[0] | sets[3] << 32)
+    return Rights(os.geteuid(), os.getegid(), tuple(os.getgroups()), sets[0] | sets[3] << 32)
 
 
 def assume(rights: Rights) -> None:

@@ -20,6 +20,7 @@ ACCESS: dict[Role, int] = {
 """What the user must be allowed, since CRIU will do as much for the job, as root."""
 SOCKETS = ("named", "bound")
 _ANY_MODE = ("watched", "peer", "closed")
+_MOST_NAMED = 20
 _PUT_BACK = "Put it back, or save it with --include."
 
 
@@ -56,6 +57,11 @@ class FileCheck:
                 self.cannot_find(file, error)
         self._read_whole(seconds)
 
+    def summary(self) -> list[str]:
+        problems = list(dict.fromkeys(self.problems))
+        more = len(problems) - _MOST_NAMED
+        return problems[:_MOST_NAMED] + [f"So it is with {more:,} more files on {self._node}."] * (more > 0)
+
     def refuse(self, file: OpenFile, fault: str, remedy: str = _PUT_BACK) -> None:
         self.problems.append(f"{file.path} {fault} on {self._node}. {remedy}")
 
@@ -71,7 +77,7 @@ class FileCheck:
         elif file.role != "named":
             self.refuse(file, "is missing")
 
-    def compare(self, file: OpenFile, found: Found) -> None:
+    def compare(self, file: OpenFile, found: Found, *, contents: bool = True) -> None:
         now = found.stat
         if file.role in SOCKETS:
             self.compare_socket(file, found)
@@ -83,7 +89,7 @@ class FileCheck:
             self._denied(file)
         elif file.mode and file.mode != now.st_mode and file.role not in _ANY_MODE:
             self.refuse(file, f"has the mode {stat.filemode(now.st_mode)}, not {stat.filemode(file.mode)},")
-        elif file.use != "folder" and stat.S_ISREG(file.mode or stat.S_IFREG):
+        elif contents and file.use != "folder" and stat.S_ISREG(file.mode or stat.S_IFREG):
             self._compare_contents(file, found)
 
     def compare_socket(self, file: OpenFile, found: Found) -> None:
@@ -140,11 +146,7 @@ class FileCheck:
     def _compare_mapped(self, file: OpenFile, found: Found) -> None:
         """The image holds only the pages that the job changed for itself. The others come from this file."""
         same, now = found.identity == file.identity, found.stat
-        if (
-            same
-            and (now.st_mtime_ns, now.st_ctime_ns) == (file.modified, file.changed)
-            and file.role != "shared"
-        ):
+        if digests.is_untouched(file, found) and file.role != "shared":
             return
         if file.digest:
             self._to_read.append((file, same))
@@ -161,14 +163,11 @@ class FileCheck:
                 )
 
     def _read_whole(self, seconds: float | None) -> None:
-        wanted, self._to_read = sorted(self._to_read, key=lambda pair: pair[0].size), []
-        found = {}
-        for shared in (True, False):
-            if names := [file.name for file, _ in wanted if (file.role == "shared") == shared]:
-                found |= digests.of_whole(self.root, names, seconds, afresh=shared)
+        wanted, self._to_read = self._to_read, []
+        found = digests.of_whole(self.root, [file for file, _ in wanted], seconds)
         for file, same in wanted:
             if file.name in found:
-                if found[file.name][0] != file.digest:
+                if found[file.name] != file.digest:
                     self._differs(file, same)
             elif seconds is None:
                 self.refuse(file, "cannot be read, or is being written,")

@@ -12,6 +12,7 @@ from pathlib import Path
 from blake3 import blake3
 
 from ranksnap import paths
+from ranksnap.model.host import OpenFile
 from ranksnap.node.job_files.root import Found, JobRoot
 
 _BLOCK = 4096
@@ -37,12 +38,6 @@ def of_spread(fd: int, size: int) -> str:
     return blake3(b"".join(os.pread(fd, _BLOCK, start) for start in starts)).hexdigest(_DIGEST_BYTES)
 
 
-def version(found: Found) -> str:
-    """Changes with the file's contents, since no user can set a ctime."""
-    now = found.stat
-    return f"{now.st_dev}-{found.identity}-{now.st_size}-{now.st_mtime_ns}-{now.st_ctime_ns}"
-
-
 def remembered(root: JobRoot, found: Found) -> str | None:
     with suppress(OSError):
         return _whole_digest(_entry(root, found).read_text())
@@ -50,24 +45,35 @@ def remembered(root: JobRoot, found: Found) -> str | None:
 
 
 def of_whole(
-    root: JobRoot, names: Iterable[str], seconds: float | None, *, afresh: bool = False
-) -> dict[str, tuple[str, os.stat_result]]:
-    """Those that are done in that time, each with the state that it is of.
+    root: JobRoot, files: Iterable[OpenFile], seconds: float | None, *, as_described: bool = False
+) -> dict[str, str]:
+    """Those that are done in that time, by path. The rest are done in the background, and remembered.
 
-    The rest are done in the background, in the order given, and remembered. `afresh` is for a file that
-    is written through a mapping, which need not change its times.
+    `as_described` leaves out a file that has changed since. Writes through a mapping need not change a
+    file's times, so what is remembered of a file that the job writes in that way does not count.
     """
     done = {}
 
     def work() -> None:
-        for name in names:
-            with suppress(OSError), root.find(name) as found, root.reading(found) as fd:
+        for file in sorted(files, key=lambda file: file.size):
+            with suppress(OSError), root.find(file.name) as found, root.reading(found) as fd:
+                if as_described and not (
+                    is_untouched(file, found) and file.spread == of_spread(fd, file.size)
+                ):
+                    continue
+                afresh = file.role == "shared"
                 if digest := _hash(fd, found) if afresh else _hash_once(fd, found, _entry(root, found)):
-                    done[name] = digest, found.stat
+                    done[file.name] = digest
 
     (thread := threading.Thread(target=work, daemon=True)).start()
     thread.join(seconds)
     return dict(done)
+
+
+def is_untouched(file: OpenFile, found: Found) -> bool:
+    """No user can set a ctime."""
+    now = found.stat
+    return (found.identity, now.st_mtime_ns, now.st_ctime_ns) == (file.identity, file.modified, file.changed)
 
 
 def forget_old() -> None:
@@ -83,7 +89,9 @@ def _folder() -> Path:
 
 def _entry(root: JobRoot, found: Found) -> Path:
     """One for each user, who may run a file system that lies."""
-    return _folder() / f"{root.owner.uid}-{version(found)}"
+    now = found.stat
+    version = f"{now.st_dev}-{found.identity}-{now.st_size}-{now.st_mtime_ns}-{now.st_ctime_ns}"
+    return _folder() / f"{root.owner.uid}-{version}"
 
 
 def _whole_digest(text: str) -> str | None:

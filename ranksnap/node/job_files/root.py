@@ -12,7 +12,7 @@ import pwd
 import stat
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -25,9 +25,13 @@ _NOBODY = 65534
 _FUSE = 0x65735546
 
 
+def is_within(path: str, folders: Iterable[str]) -> bool:
+    return any(path == folder or path.startswith(f"{folder}/") for folder in folders)
+
+
 def owner_of(caller: Caller) -> Owner:
-    capabilities = 0 if caller.uid else caller.capabilities
-    return Owner(uid=caller.uid, gid=caller.gid, groups=caller.groups, capabilities=capabilities)
+    rights = caller.model_dump(include={"uid", "gid", "groups", "container"})
+    return Owner(capabilities=0 if caller.uid else caller.capabilities, **rights)
 
 
 def owner_named(user: str) -> Owner:
@@ -71,7 +75,8 @@ class JobRoot:
         self._fd = os.open(root, os.O_PATH | os.O_DIRECTORY)
         weakref.finalize(self, os.close, self._fd)
         self._ours = calls.own_rights()
-        self._theirs = calls.Rights(owner.uid, owner.gid, owner.groups, owner.capabilities)
+        capabilities = owner.capabilities & self._ours.capabilities
+        self._theirs = calls.Rights(owner.uid, owner.gid, owner.groups, capabilities)
         self._thread = threading.local()
 
     @contextmanager

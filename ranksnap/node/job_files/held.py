@@ -1,0 +1,157 @@
+"""The paths that a job holds, and what it does with each: from /proc while it runs, or from its image."""
+
+import mmap
+import os
+import re
+import socket
+import stat
+import struct
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from ranksnap.model.errors import StepError
+from ranksnap.model.host import Role
+from ranksnap.node import processes
+from ranksnap.node.criu_images import CriuImages
+from ranksnap.node.job_files import calls
+from ranksnap.node.job_files.check import bound_names
+from ranksnap.node.job_files.root import Found, JobRoot
+
+Held = dict[str, set[Role]]
+
+_NOT_FILES = ("/dev/", "/proc/")
+_DELETED = " (deleted)"
+_MAPPING = re.compile(rb"^(\w+)-(\w+) .(.).(.) \S+ \S+ \d+ +(/.*)$", re.MULTILINE)
+_WATCH = re.compile(rb"^inotify .* sdev:(\w+) .*fhandle-type:(\w+) f_handle:(\w+)", re.MULTILINE)
+_LINKED, _OUTSIDE_THE_JOB, _SHARED_FILE = 0, 1, 1 << 7  # in CRIU's images
+_ESTABLISHED = 1
+
+
+def by_processes(root: JobRoot, pids: Iterable[int]) -> Held:
+    names = bound_names()
+    return _gathered(pair for pid in pids for pair in _of_process(root, pid, names))
+
+
+def by_image(root: JobRoot, images: CriuImages) -> Held:
+    """All that a restore opens by name."""
+    pairs = [(os.fsdecode(file.name), role) for file, role in reopened(images)]
+    for entry in images.files:
+        handles = [*(watch.f_handle for watch in entry.ify.wd), *(m.ie.f_handle for m in entry.ffy.mark)]
+        pairs += [(os.path.join("/", os.fsdecode(h.path)), "watched") for h in handles if h.path]
+        if entry.HasField("usk"):
+            pairs += _of_socket(root, entry.usk)
+    return _gathered(pairs)
+
+
+def reopened(images: CriuImages) -> Iterator[tuple[Any, Role]]:
+    """The image's entries for files that it does not hold itself."""
+    descriptors = images.descriptor_ids()
+    remaps = list(images.read("remap-fpath.img", "remap_file_path_entry"))
+    linked = {remap.orig_id for remap in remaps if remap.remap_type == _LINKED}
+    saved = {number for remap in remaps for number in (remap.orig_id, remap.remap_id)}
+    areas = (area for memory in images.read("mm-*.img", "mm_entry") for area in memory.vmas)
+    shared = {area.shmid for area in areas if area.status & _SHARED_FILE and area.prot & mmap.PROT_WRITE}
+    for file in (entry.reg for entry in images.files if entry.HasField("reg")):
+        name = os.fsdecode(file.name)
+        if file.id in linked and not name.startswith("/dev/shm/"):
+            raise StepError(
+                f"{file.name!r} was removed but lives on under another name, as on NFS, so it is "
+                "neither saved nor found again. Close the file, or see docs/limits.md."
+            )
+        if file.id in saved or name.startswith(_NOT_FILES):
+            continue
+        if stat.S_ISDIR(file.mode):
+            yield file, "folder"
+        elif file.id in descriptors or stat.S_ISFIFO(file.mode):
+            yield file, _opened(file.flags)
+        else:
+            yield file, "shared" if file.id in shared else "mapped"
+
+
+def _gathered(pairs: Iterable[tuple[str, Role]]) -> Held:
+    held: Held = defaultdict(set)
+    for path, role in pairs:
+        if path.startswith("/") and not path.startswith(_NOT_FILES):
+            held[path].add(role)
+    return dict(held)
+
+
+def _opened(flags: int) -> Role:
+    if flags & os.O_PATH:
+        return "folder"
+    if flags & os.O_ACCMODE == os.O_RDONLY:
+        return "read"
+    return "written" if flags & (os.O_WRONLY | os.O_APPEND) else "updated"
+
+
+def _of_socket(root: JobRoot, entry: Any) -> Iterator[tuple[str, Role]]:
+    if name := os.fsdecode(entry.name.partition(b"\0")[0]):
+        path = _socket_path(root, os.fsdecode(entry.name_dir) or "/", name)
+        if entry.uflags & _OUTSIDE_THE_JOB:
+            yield path, "peer"
+        elif entry.deleted or (entry.type != socket.SOCK_DGRAM and entry.state == _ESTABLISHED):
+            yield path, "named"
+        else:
+            yield path, "bound"
+
+
+def _socket_path(root: JobRoot, start: str, name: str) -> str:
+    """A socket keeps its name as the program wrote it."""
+    folder, last = os.path.split(path := os.path.join(start, name))
+    return path if path.startswith(_NOT_FILES) else os.path.join(root.resolve(folder), last)
+
+
+def _of_process(root: JobRoot, pid: int, sockets: dict[int, str]) -> Iterator[tuple[str, Role]]:
+    try:
+        working = os.readlink(f"/proc/{pid}/cwd")
+    except (FileNotFoundError, ProcessLookupError):
+        return
+    pairs: list[tuple[str, Role]] = [(working, "folder"), *_mapped(pid)]
+    for fd, link in processes.descriptors(pid):
+        if link.startswith("/"):
+            pairs.append(
+                (link, _opened(int(processes.read_fields(pid, f"fdinfo/{fd}").get("flags", "0"), 8)))
+            )
+        elif link == "anon_inode:inotify":
+            pairs += _watched(root, pid, fd)
+        elif link.startswith("socket:[") and (name := sockets.get(int(link[8:-1]), "@"))[0] != "@":
+            pairs.append((_socket_path(root, working, name), "bound"))
+    yield from (pair for pair in pairs if not pair[0].endswith(_DELETED))
+
+
+def _mapped(pid: int) -> Iterator[tuple[str, Role]]:
+    for start, end, writable, sharing, name in _MAPPING.findall(processes.read(pid, "maps")):
+        if b"\\" in name:  # which may stand for a line's end
+            with suppress(OSError):
+                name = os.readlink(b"/proc/%d/map_files/%x-%x" % (pid, int(start, 16), int(end, 16)))
+        yield os.fsdecode(name), "shared" if writable + sharing == b"ws" else "mapped"
+
+
+def _watched(root: JobRoot, pid: int, fd: int) -> Iterator[tuple[str, Role]]:
+    """The kernel tells only each file's handle, which has a path on some mount of its device."""
+    points = defaultdict(list)
+    for row in map(bytes.split, processes.read(pid, "mountinfo").splitlines()):
+        major, minor = map(int, row[2].split(b":"))
+        points[major << 20 | minor].append(os.fsdecode(row[4]))
+    for device, kind, text in _WATCH.findall(processes.read(pid, f"fdinfo/{fd}")):
+        body = bytes.fromhex(text.decode())
+        handle = struct.pack("=Ii", len(body), int(kind, 16)) + body
+        if path := next(
+            filter(None, (_path(root, point, handle) for point in points[int(device, 16)])), None
+        ):
+            yield path, "watched"
+
+
+def _path(root: JobRoot, point: str, handle: bytes) -> str | None:
+    with (
+        suppress(OSError),
+        root.find(point) as top,
+        Found(os.open(top.name, os.O_DIRECTORY)) as mount,
+        Found(calls.open_handle(mount.fd, handle)) as watched,
+        root.find(path := root.path_of(watched)) as named,
+    ):
+        if os.path.samestat(named.stat, watched.stat):
+            return path
+    return None

@@ -1,0 +1,199 @@
+"""Notes, in a job's init, which names the job has made on the file systems of its temporary folders.
+
+fanotify reports every new name there, with the id of the process that made it, as the reader's PID
+namespace knows it. For init that is 0 for all but the job's processes, even those that have exited.
+So the job is not touched, and static programs and raw system calls are seen like any other.
+Standard library only.
+"""
+
+import os
+import select
+import socket
+import struct
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from ranksnap.node import wire
+from ranksnap.node.job_files import calls, stamps
+
+MADE, USED, OPENED_TO_WRITE = "made", "used", "opened to write"
+
+_CLOEXEC, _NONBLOCK, _UNLIMITED_QUEUE, _REPORT_FOLDER_AND_NAME = 0x1, 0x2, 0x10, 0xC00
+_MARK_FILE_SYSTEM = 0x101
+_CLOSE_WRITE, _MOVED_TO, _CREATE, _FOLDERS_TOO = 0x8, 0x80, 0x100, 0x40000000
+_EVENT = struct.Struct("=I4xQ4xi4x")
+"""Its length, mask and process. A place follows: the file system's id, the folder's handle, and a name."""
+_FILE_SYSTEM, _HANDLE = struct.Struct("=Q"), struct.Struct("=I4x")
+_BATCH_BYTES = 256 << 10
+_REST_SECONDS = 0.05
+_PRUNE_ABOVE = 50_000
+
+_Place = tuple[bytes, bytes]
+
+
+def folder_key(fd: int) -> bytes:
+    """A folder as fanotify names it, which holds when it is renamed."""
+    return _FILE_SYSTEM.pack(os.fstatvfs(fd).f_fsid) + calls.handle_of(fd)
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self._keeper: socket.socket | None = None
+        self._group: int | None = None
+        self._rest_until = 0.0
+        self._folders: dict[str, tuple[bytes, int]] = {}
+        self._marked: set[bytes] = set()
+        self._record: dict[_Place, str] = {}
+        self._prune_above = _PRUNE_ABOVE
+        self._stamp: stamps.Stamp | None = None
+        self._saved: dict[bytes, set[str]] = {}
+        """The paths that a checkpoint holds, by their last names."""
+
+    def serve(self, keeper: int) -> None:
+        self._keeper = socket.socket(fileno=keeper)
+
+    def wait_for(self, *fds: int) -> list[int]:
+        """Records, and answers the keeper, until one of those can be read."""
+        while True:
+            rest = self._rest_until - time.monotonic()
+            group = [self._group] if self._group is not None and rest <= 0 else []
+            keeper = [self._keeper.fileno()] if self._keeper else []
+            ready = select.select([*fds, *group, *keeper], [], [], rest if rest > 0 else None)[0]
+            if group and group[0] in ready and not self._read_batch():
+                self._rest_until = time.monotonic() + _REST_SECONDS  # so as to wake once for many events
+            if self._keeper and keeper[0] in ready:
+                self._answer(self._keeper)
+            if theirs := [fd for fd in fds if fd in ready]:
+                return theirs
+
+    def _answer(self, keeper: socket.socket) -> None:
+        if not (frame := wire.receive(keeper, with_fds=True)):
+            self._keeper = None
+            return
+        try:
+            reply = self._obey(frame.json(), frame.fds)
+        except OSError as error:  # init's end would be the job's
+            reply = {"error": error.strerror}
+        finally:
+            for fd in frame.fds:
+                os.close(fd)
+        with suppress(ConnectionError):
+            wire.send_json(keeper, reply)
+
+    def _obey(self, order: dict[str, Any], fds: list[int]) -> dict[str, Any]:
+        self._catch_up()
+        match order["verb"]:
+            case "watch":
+                return {"from the start": self._watch(order["folder"], fds[0])}
+            case "list":
+                return {"names": [(path, self._record[place]) for place, path in self._existing()]}
+            case "saved":
+                self._stamp = stamps.Stamp(*order["stamp"])
+                for path in order["paths"]:
+                    self._saved.setdefault(os.fsencode(os.path.basename(path)), set()).add(path)
+            case "adopt":
+                for folder, name, how in order["places"]:
+                    self._record[bytes.fromhex(folder), os.fsencode(name)] = how
+        return {}
+
+    def _watch(self, folder: str, inside: int) -> bool:
+        """Whether the record of its file system already covered it."""
+        if self._group is None:
+            self._group = calls.fanotify_init(
+                _CLOEXEC | _NONBLOCK | _UNLIMITED_QUEUE | _REPORT_FOLDER_AND_NAME
+            )
+        fd = os.open(".", os.O_DIRECTORY, dir_fd=inside)
+        try:
+            events = _CREATE | _MOVED_TO | _CLOSE_WRITE | _FOLDERS_TOO
+            calls.fanotify_mark(self._group, _MARK_FILE_SYSTEM, events, fd)
+            file_system = folder_key(fd)[: _FILE_SYSTEM.size]
+        except OSError:
+            os.close(fd)
+            raise
+        self._folders[folder] = file_system, fd
+        known = file_system in self._marked
+        self._marked.add(file_system)
+        return known
+
+    def _catch_up(self) -> None:
+        """With what is queued now. Others may add to the queue for ever."""
+        if self._group is not None:
+            for _ in range(calls.queued_events(self._group) * 1024 // _BATCH_BYTES + 1):
+                if not self._read_batch():
+                    break
+
+    def _read_batch(self) -> bool:
+        """Whether more may be waiting."""
+        assert self._group is not None
+        try:
+            batch = os.read(self._group, _BATCH_BYTES)
+        except BlockingIOError:
+            return False
+        at = 0
+        while at < len(batch):
+            length, mask, pid = _EVENT.unpack_from(batch, at)
+            start, at = at + _EVENT.size, at + length
+            new = mask & (_CREATE | _MOVED_TO)
+            if (pid or new) and at > start:
+                end = start + _FILE_SYSTEM.size
+                end += _HANDLE.size + _HANDLE.unpack_from(batch, end)[0]
+                self._note((batch[start:end], batch[end:at].partition(b"\0")[0]), bool(new), bool(pid))
+        if len(self._record) > self._prune_above:
+            self._prune()
+        return len(batch) > _BATCH_BYTES - 1024
+
+    def _note(self, place: _Place, new: bool, by_job: bool) -> None:
+        if not by_job:
+            self._record.pop(place, None)
+        elif not new:
+            self._record.setdefault(place, OPENED_TO_WRITE)
+        else:
+            self._record[place] = MADE
+            if self._stamp and place[1] in self._saved:
+                self._stamp_if_saved(place, self._stamp)
+
+    def _stamp_if_saved(self, place: _Place, stamp: stamps.Stamp) -> None:
+        """The job has put a new file where a checkpoint has an older one, and a restore may find it there."""
+        for folder, path in self._open(place[0]):
+            if os.path.join(path, os.fsdecode(place[1])) in self._saved[place[1]]:
+                with suppress(OSError):
+                    fd = os.open(place[1], os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+                    stamps.put(fd, stamp)
+                    os.close(fd)
+
+    def _prune(self) -> None:
+        """Forgets what is gone, and what the job made elsewhere on those file systems."""
+        self._record = {place: self._record[place] for place, _ in self._existing()}
+        self._prune_above = max(_PRUNE_ABOVE, 2 * len(self._record))
+        self._marked.clear()
+
+    def _existing(self) -> Iterator[tuple[_Place, str]]:
+        by_folder: dict[bytes, list[bytes]] = {}
+        for key, name in self._record:
+            by_folder.setdefault(key, []).append(name)
+        tops = tuple(f"{folder}/" for folder in self._folders)
+        for key, names in by_folder.items():
+            for folder, path in self._open(key):
+                for name in names:
+                    whole = os.path.join(path, os.fsdecode(name))
+                    if f"{whole}/".startswith(tops):
+                        with suppress(OSError):
+                            os.lstat(name, dir_fd=folder)
+                            yield (key, name), whole
+
+    def _open(self, key: bytes) -> Iterator[tuple[int, str]]:
+        """The folder and its path, through each watched folder of its file system: mounts may differ."""
+        seen = set()
+        for file_system, mount in self._folders.values():
+            if not key.startswith(file_system):
+                continue
+            with suppress(OSError):  # it has been removed
+                fd = calls.open_handle(mount, key[_FILE_SYSTEM.size :])
+                try:
+                    if (path := os.readlink(f"/proc/self/fd/{fd}")) not in seen:
+                        seen.add(path)
+                        yield fd, path
+                finally:
+                    os.close(fd)

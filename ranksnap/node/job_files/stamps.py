@@ -1,0 +1,36 @@
+"""The mark by which a temporary file is known for a job's own, after its keeper has gone.
+
+It is an attribute that only root can see or set, and it names the inode, so a copy does not bear it.
+It only ever permits what the job's user could do anyway. Standard library only.
+"""
+
+import os
+from contextlib import suppress
+from typing import NamedTuple
+
+_ATTRIBUTE = "trusted.ranksnap"
+
+
+class Stamp(NamedTuple):
+    job: str
+    uid: int
+    part: str
+    """Which of the job's nodes. It stays the same when that part of the job moves."""
+
+
+def read(fd: int) -> Stamp | None:
+    with suppress(OSError, ValueError):
+        job, uid, part, inode = os.getxattr(f"/proc/self/fd/{fd}", _ATTRIBUTE).decode().split()
+        if int(inode) == os.fstat(fd).st_ino:
+            return Stamp(job, int(uid), part)
+    return None
+
+
+def put(fd: int, stamp: Stamp) -> None:
+    """A file that has the job's stamp is left as it is, since a new one would change its ctime."""
+    found, old = os.fstat(fd), read(fd)
+    if stamp.uid in (0, found.st_uid) and not (old and old[:2] == stamp[:2]):
+        with suppress(OSError):  # without it, a restore refuses the file rather than replace it
+            os.setxattr(
+                f"/proc/self/fd/{fd}", _ATTRIBUTE, " ".join(map(str, (*stamp, found.st_ino))).encode()
+            )

@@ -1,0 +1,209 @@
+"""What a job's start, a checkpoint and a restore do about its files."""
+
+import os
+import shutil
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from ranksnap.model.errors import Refused, StepError
+from ranksnap.model.host import Footprint, OpenFile
+from ranksnap.model.steps import Attempt
+from ranksnap.node import included, processes
+from ranksnap.node.criu_images import CriuImages
+from ranksnap.node.image import Image, SavedJob
+from ranksnap.node.job_files import digests, held, temporary
+from ranksnap.node.job_files.archive import Archive, Carried, SavedFiles
+from ranksnap.node.job_files.check import FileCheck
+from ranksnap.node.job_files.description import bare
+from ranksnap.node.job_files.put_back import PutBack
+from ranksnap.node.job_files.root import Found, JobRoot, is_within, owner_of
+from ranksnap.node.job_files.survey import Survey, listed
+from ranksnap.node.job_files.temporary import Temporary
+from ranksnap.node.workload import Workload
+
+_HASHING_SECONDS = 5.0
+"""How long preflight waits for digests. A job may have been given half a minute in which to be saved."""
+_LATE_BYTES, _LATE_SECONDS = 256 << 20, 2.0
+"""How much the upload reads of what preflight could not: files that were mapped since, or are written."""
+
+
+def begin(job: Workload, name: str, saved: SavedFiles | None = None) -> None:
+    """Before the job runs: from here on, what it makes is recorded."""
+    root, creations = _root(job), job.namespaces.creations
+    variables = {key: os.fsdecode(value.encode("latin-1")) for key, value in job.launch.env.items()}
+    working = os.fsdecode(bytes.fromhex(saved.working) if saved else job.launch.cwd.encode("latin-1"))
+    creations.begin(name, job.caller.uid, working, saved.part if saved else None)
+    earlier = (os.fsdecode(bytes.fromhex(folder)) for folder in (saved.folders if saved else ()))
+    temporary.watch(root, creations, [*temporary.named_by([variables]), *earlier], late=False)
+
+
+def survey(job: Workload, attempt: Attempt, footprint: Footprint, size: int) -> tuple[Footprint, list[str]]:
+    """Preflight. Returns the footprint with the job's files in it, and warnings. `size` counts its nodes."""
+    root, paths = _root(job), included.paths(job, attempt.includes)
+    warnings = included.check(job, attempt.includes, alone=size == 1)
+    with _temporary(job, root, paths) as folders:
+        found = Survey(root, folders, paths, attempt.limits.temporary_mib)
+        found.take_made()
+        found.take_held(held.by_processes(root, job.pids()))
+    problems = [*found.excess(job.node), *_denials(found, job.node)]
+    need, free = (
+        found.bytes + footprint.memory_bytes + footprint.gpu.bytes,
+        shutil.disk_usage(Image.home()).free,
+    )
+    if found.bytes and not problems and need > free:
+        problems.append(
+            f"{job.node} has {free >> 20:,} MiB free in {Image.home()}, and the image needs about "
+            f"{need >> 20:,} MiB with the job's temporary files. Free some room."
+        )
+    if problems:
+        raise Refused("\n".join(problems))
+    job.namespaces.creations.saved(list(found.carried))
+    digests.forget_old()
+    files = listed(found.needed, found.carried.values())
+    files = _with_digests(root, files, [file for file in files if file.role == "mapped"], _HASHING_SECONDS)
+    whole = footprint.model_copy(update={"files": files, "owner": root.owner, "job": attempt.job})
+    return whole, [f"on {job.node}, {warning}" for warning in folders.warnings] + warnings
+
+
+class Saving(ExitStack):
+    """Around CRIU's dump, with the job stopped. What the job made is copied while CRIU works."""
+
+    def __init__(self, job: Workload, attempt: Attempt, image: Image) -> None:
+        super().__init__()
+        self._job = job
+        self._attempt = attempt
+        self._image = image
+        self._root = _root(job)
+        self._entries: dict[str, Carried] = {}
+        self._archive = self.enter_context(Archive(image))
+        self._folders = self.enter_context(ExitStack())
+        self._made = self.enter_context(ThreadPoolExecutor(1)).submit(self._copy_made)
+
+    def _copy_made(self) -> Survey:
+        paths = included.paths(self._job, self._attempt.includes)
+        self._archive.clear()
+        folders = self._folders.enter_context(_temporary(self._job, self._root, paths))
+        found = Survey(self._root, folders, paths, self._attempt.limits.temporary_mib, self._keep)
+        found.take_made()
+        return found
+
+    def _keep(self, file: OpenFile, found: Found) -> None:
+        self._entries[file.name] = self._archive.add(self._root, file, found)
+
+    def finish(self) -> None:
+        """Once CRIU has written its images."""
+        job, creations = self._job, self._job.namespaces.creations
+        try:
+            found = self._made.result()
+            found.take_held(held.by_image(self._root, CriuImages(job.tools, self._image.criu)))
+            missing = (f"{path}, which the job holds, is gone from {job.node}" for path in found.missing)
+            if problems := [*found.excess(job.node), *_denials(found, job.node), *missing]:
+                raise StepError(problems[0])
+            saved = SavedFiles(
+                needed=tuple(found.needed),
+                carried=tuple(self._entries[path] for path in sorted(self._entries)),
+                folders=tuple(os.fsencode(folder).hex() for folder in creations.folders),
+                working=os.fsencode(creations.working).hex(),
+                part=creations.stamp.part,
+            )
+            self._archive.write_index(saved)
+        except OSError as error:
+            raise StepError(f"cannot copy the job's temporary files: {error.strerror}") from None
+        creations.saved(list(self._entries))
+        included.save(job, self._image.included, self._attempt.includes)
+
+
+def saved_footprint(tools: Path, image: Image) -> Footprint:
+    """What preflight found, with the sockets and files as they were at the dump. The job may be gone."""
+    if (job := image.read()).footprint.files_only:
+        return job.footprint
+    images = CriuImages(tools, image.criu)
+    if saved := Archive(image).read_index():
+        files = listed(saved.needed, (entry.file for entry in saved.carried))
+        late = [file for file in files if file.use == "mapped" and not file.digest and not file.carried]
+        if not job.caller.container:
+            files = _with_digests(JobRoot(Path("/"), owner_of(job.caller)), files, _few(late), _LATE_SECONDS)
+    else:
+        files = _named_in(images, job)
+    update = {"sockets": images.sockets(), "files": files, "owner": owner_of(job.caller)}
+    return job.footprint.model_copy(update=update)
+
+
+def restore(job: Workload, attempt: Attempt, footprint: Footprint) -> tuple[str, ...]:
+    """Puts the temporary and the included files back, ahead of CRIU. Returns warnings.
+
+    The target is checked again first: it may have changed during the download, and now there is the
+    image to compare with, and no limit on the time.
+    """
+    image, creations, warnings = Image.of(attempt), job.namespaces.creations, []
+    saved, check = (archive := Archive(image)).read_index(), FileCheck(_root(job), job.node)
+    begin(job, attempt.job, saved)
+    files = PutBack(check, creations, archive, saved, attempt.operation) if saved else None
+    if files:
+        files.homecoming.examine()
+    check.examine((file for file in footprint.files if not file.carried), None)
+    if files and not check.problems:
+        warnings = files.run()
+        creations.adopt(files.adopted)
+        creations.saved([entry.file.name for entry in saved.carried] if saved else [])
+    if check.problems:
+        raise Refused("\n".join(check.summary()))
+    included.load(job, image.included)
+    return tuple(f"on {job.node}, {warning}" for warning in warnings)
+
+
+def _root(job: Workload) -> JobRoot:
+    return JobRoot(job.namespaces.root, owner_of(job.caller))
+
+
+def _temporary(job: Workload, root: JobRoot, paths: Sequence[str]) -> Temporary:
+    creations = job.namespaces.creations
+    temporary.watch(root, creations, temporary.named_by(map(processes.environment, job.pids())), late=True)
+    return Temporary(root, creations, paths)
+
+
+def _denials(found: Survey, node: str) -> list[str]:
+    return [
+        f"the job holds {path} on {node}, which its user may not open by that name, as a restore must. "
+        "Close the file, or give the user the right."
+        for path in found.denied
+    ]
+
+
+def _few(files: Iterable[OpenFile]) -> list[OpenFile]:
+    chosen, room = [], _LATE_BYTES
+    for file in sorted(files, key=lambda file: file.size):
+        if (room := room - file.size) >= 0 and file.size > digests.SPREAD_BYTES:
+            chosen.append(file)
+    return chosen
+
+
+def _with_digests(
+    root: JobRoot, files: Sequence[OpenFile], wanted: Iterable[OpenFile], seconds: float
+) -> tuple[OpenFile, ...]:
+    """A digest counts only if it is of the file as it was described."""
+    done = digests.of_whole(root, [file for file in wanted if not file.digest], seconds, as_described=True)
+    return tuple(
+        file.model_copy(update={"digest": done[file.name], "spread": None}) if file.name in done else file
+        for file in files
+    )
+
+
+def _named_in(images: CriuImages, job: SavedJob) -> tuple[OpenFile, ...]:
+    """For the image of an older keeper, which described no files at the dump."""
+    roles: held.Held = {}
+    sizes = {}
+    for entry, role in held.reopened(images):
+        if not is_within(path := os.fsdecode(entry.name), job.launch.includes):
+            roles.setdefault(path, set()).add(role)
+            sizes[path] = entry.size
+    files = {path: bare(path, roles[path], sizes[path]) for path in roles}
+    for path, file in files.items():
+        if file.use == "read":
+            with suppress(OSError):
+                root = JobRoot(job.root, owner_of(job.caller))
+                with root.find(path) as found, root.reading(found) as fd:
+                    files[path] = file.model_copy(update={"sample": digests.of_ends(fd, file.size)})
+    return tuple(files.values())
