@@ -4,28 +4,24 @@ import os
 import socket
 import stat
 import struct
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
 from ranksnap.model.errors import StepError
 from ranksnap.model.host import Endpoint, Footprint, OpenFile, TcpSocket
-from ranksnap.node import criu_schema, files, tcp
+from ranksnap.model.process import Process
+from ranksnap.node import dropped, files, tcp
+from ranksnap.node.criu_folder import CriuFolder
 from ranksnap.node.image import Image
 
-_MAGIC_SIZE = 8
-_LENGTH = struct.Struct("=I")
 _SHUT_BOTH = 3
 _LINKED = 0
 
 
-class CriuImages:
-    def __init__(self, tools: Path, folder: Path) -> None:
-        self._tools = tools
-        self._folder = folder
-        self._path = folder / "files.img"
-        self.files = list(self.read("files.img", "file_entry"))
+class CriuImages(CriuFolder):
+    _repairs: Sequence[dropped.Repair] = ()
 
     def sockets(self) -> tuple[TcpSocket, ...]:
         found = (_tcp_socket(entry.isk) for entry in self.files if entry.HasField("isk"))
@@ -52,7 +48,7 @@ class CriuImages:
         return files.merge(found)
 
     def prepare(self, addresses: Mapping[str, str], outside: Collection[TcpSocket]) -> None:
-        """Moves sockets to their new addresses, closes those that lead outside, and lets logs grow."""
+        """Moves sockets, closes those that lead outside, lets logs grow, and puts back what CRIU drops."""
         descriptors = self.descriptor_ids()
         for entry in self.files:
             if entry.HasField("isk"):
@@ -62,23 +58,14 @@ class CriuImages:
                 _move(entry.isk.dst_addr, addresses)
             elif entry.HasField("reg") and entry.id in descriptors:
                 entry.reg.ClearField("size")  # checked with the target, where growth is allowed
-        parts = (entry.SerializeToString() for entry in self.files)
-        magic = self._path.read_bytes()[:_MAGIC_SIZE]
-        self._path.write_bytes(magic + b"".join(_LENGTH.pack(len(part)) + part for part in parts))
+        self._repairs = dropped.edit(self)
+        self.write("files.img", self.files)
 
-    def descriptor_ids(self) -> set[int]:
-        """Of the entries in `files` that a process has open, rather than mapped or as its folder."""
-        return {entry.id for entry in self.read("fdinfo-*.img", "fdinfo_entry")}
-
-    def read(self, pattern: str, kind: str) -> Iterator[Any]:
-        """The messages, all of type `kind`, in the files whose names match."""
-        message = criu_schema.message(self._tools, kind)
-        for path in sorted(self._folder.glob(pattern)):
-            data, at = path.read_bytes(), _MAGIC_SIZE
-            while at < len(data):
-                (length,) = _LENGTH.unpack_from(data, at)
-                at += _LENGTH.size + length
-                yield message.FromString(data[at - length : at])
+    def repair(self, ranks: Sequence[Process]) -> None:
+        """After `prepare` and CRIU's restore, with the ranks still stopped."""
+        pids = {rank.job_pid: rank.pid for rank in ranks}
+        for repair in self._repairs:
+            repair(pids)
 
 
 def saved_footprint(tools: Path, image: Image) -> Footprint:

@@ -2,13 +2,14 @@
 
 import os
 import signal
+import socket
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from pathlib import Path
+from contextlib import contextmanager, suppress
 
 from ranksnap.model.errors import NotQuiet
 from ranksnap.model.process import Process
+from ranksnap.node import syscalls
 
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
 _GONE = (FileNotFoundError, ProcessLookupError)
@@ -17,7 +18,8 @@ _GONE = (FileNotFoundError, ProcessLookupError)
 def read(pid: int, name: str) -> bytes:
     """One of a process's files, which is empty once the process is gone."""
     try:
-        return Path(f"/proc/{pid}/{name}").read_bytes()
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.readall()
     except _GONE:
         return b""
 
@@ -29,6 +31,11 @@ def read_fields(pid: int, name: str) -> dict[str, str]:
 
 def read_status(pid: int) -> dict[str, str]:
     return read_fields(pid, "status")
+
+
+def stat_fields(tid: int) -> list[str]:
+    """Those after the name, so the first is the state. There are none once the thread is gone."""
+    return read(tid, f"task/{tid}/stat").rpartition(b") ")[2].decode().split()
 
 
 def environment(pid: int) -> dict[str, str]:
@@ -56,6 +63,27 @@ def descriptors(pid: int) -> Iterator[tuple[int, str]]:
     for fd in _numbers(pid, "fd"):
         with suppress(*_GONE):
             yield fd, os.readlink(f"/proc/{pid}/fd/{fd}")
+
+
+@contextmanager
+def borrowed(pid: int, fd: int) -> Iterator[int]:
+    """A descriptor of this process for the same open file, whose flags and offset are the job's too."""
+    with open(os.pidfd_open(pid), "rb", buffering=0) as process:
+        copy = syscalls.pidfd_getfd(process.fileno(), fd)
+    try:
+        yield copy
+    finally:
+        os.close(copy)
+
+
+@contextmanager
+def borrowed_socket(pid: int, fd: int) -> Iterator[socket.socket]:
+    with borrowed(pid, fd) as copy:
+        sock = socket.socket(fileno=copy)
+        try:
+            yield sock
+        finally:
+            sock.detach()
 
 
 def mappings(pid: int) -> Iterator[tuple[str, str]]:

@@ -1,10 +1,10 @@
 """A job's seccomp filters: those of its container, and one that hides io_uring."""
 
 import ctypes
-import os
 import struct
+from contextlib import suppress
 
-from ranksnap.node import syscalls
+from ranksnap.node import syscalls, tracing
 
 _IO_URING_SETUP = 425  # the same on every architecture
 _LOAD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
@@ -23,8 +23,7 @@ NO_IO_URING = b"".join(
 """CRIU cannot dump an io_uring. No variable would do: torchrun's store opens a ring whatever is set."""
 
 _MODE_FILTER = 2
-_DETACH, _SEIZE, _INTERRUPT, _GET_FILTER = 17, 0x4206, 0x4207, 0x420C
-_ALL_CHILDREN = 0x40000000
+_GET_FILTER = 0x420C
 _MOST_INSTRUCTIONS = 4096
 
 
@@ -39,16 +38,9 @@ def install(program: bytes) -> None:
 
 def filters_of(pid: int) -> list[bytes]:
     """The kernel shows them only to a tracer, so the process is stopped for a moment."""
-    syscalls.ptrace(_SEIZE, pid)
-    syscalls.ptrace(_INTERRUPT, pid)
-    _, status = os.waitpid(pid, _ALL_CHILDREN)
     found, room = list[bytes](), ctypes.create_string_buffer(_MOST_INSTRUCTIONS * _INSTRUCTION.size)
-    try:
+    with tracing.attached(pid), suppress(FileNotFoundError):
         while True:
             length = syscalls.ptrace(_GET_FILTER, pid, len(found), ctypes.addressof(room))
             found.append(room.raw[: length * _INSTRUCTION.size])
-    except FileNotFoundError:
-        return found
-    finally:
-        by_signal = os.WIFSTOPPED(status) and not status >> 16
-        syscalls.ptrace(_DETACH, pid, 0, os.WSTOPSIG(status) if by_signal else 0)
+    return found

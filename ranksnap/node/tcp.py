@@ -1,7 +1,6 @@
 """The node's TCP sockets, and which of them are a job's."""
 
 import errno
-import os
 import socket
 import struct
 import time
@@ -13,9 +12,10 @@ from typing import NamedTuple
 
 from ranksnap.model.errors import StepError
 from ranksnap.model.host import Endpoint, TcpSocket
-from ranksnap.node import processes, syscalls
+from ranksnap.node import processes
 
-SYN_SENT, SYN_RECV, FIN_WAIT1, CLOSE, CLOSE_WAIT, LAST_ACK, LISTEN, CLOSING = 2, 3, 4, 7, 8, 9, 10, 11
+ESTABLISHED, SYN_SENT, SYN_RECV, FIN_WAIT1 = 1, 2, 3, 4
+CLOSE, CLOSE_WAIT, LAST_ACK, LISTEN, CLOSING = 7, 8, 9, 10, 11
 _LINGER_SECONDS = 65
 
 
@@ -110,7 +110,6 @@ def abort_on_close(pids: Iterable[int]) -> None:
     and its FIN could reach the restored peer.
     """
     for pid in pids:
-        with suppress(OSError), open(os.pidfd_open(pid), "rb", buffering=0) as process:
-            for fd in processes.socket_inodes(pid).values():
-                with suppress(OSError), socket.socket(fileno=syscalls.pidfd_getfd(process.fileno(), fd)) as s:
-                    s.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        for fd in processes.socket_inodes(pid).values():
+            with suppress(OSError), processes.borrowed_socket(pid, fd) as sock:
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
