@@ -1,19 +1,58 @@
-"""The other end of each Unix connection on the node, which /proc does not tell."""
+"""What /proc does not tell of the node's Unix sockets, such as the other end of each."""
 
 import socket
 import struct
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from ranksnap.node import sock_diag
 
-_ESTABLISHED, _SHOW_PEER, _PEER = 1 << 1, 4, 2
+_ALL_STATES = 0xFFFFFFFF
+_SHOW = 0x01 | 0x04 | 0x08 | 0x10
+_NAME, _PEER, _WAITING, _QUEUES, _SHUTDOWN = 0, 2, 3, 4, 6
 _REQUEST = struct.Struct("=BBxxIIIQ")
-_SOCKET = struct.Struct("=4xI8x")
+_SOCKET = struct.Struct("=2xBxI8x")
 
 
-def peers() -> dict[int, int]:
-    """By inode. A connection whose peer has closed, or has not been accepted yet, is left out."""
-    found = {}
-    for message in sock_diag.dump(_REQUEST.pack(socket.AF_UNIX, 0, _ESTABLISHED, 0, _SHOW_PEER, 0)):
-        if (peer := sock_diag.attribute(message[_SOCKET.size :], _PEER)) and (inode := peer.cast("I")[0]):
-            found[_SOCKET.unpack_from(message)[0]] = inode
-    return found
+class UnixSocket(NamedTuple):
+    """Other sockets go by their inodes. One that is closed, or not accepted yet, has the inode 0."""
+
+    state: int
+    name: bytes
+    peer: int
+    waiting: tuple[int, ...]
+    """For a listener: the sockets that have connected, and are not accepted yet."""
+    unread: int
+    unsent: int
+    shut_down: bool
+
+
+class Table(Mapping[int, UnixSocket]):
+    """By inode. A node has many, so one is decoded only when it is asked for."""
+
+    def __init__(self) -> None:
+        messages = sock_diag.dump(_REQUEST.pack(socket.AF_UNIX, 0, _ALL_STATES, 0, _SHOW, 0))
+        self._messages = {_SOCKET.unpack_from(message)[1]: message for message in messages}
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._messages)
+
+    def __len__(self) -> int:
+        return len(self._messages)
+
+    def __getitem__(self, inode: int) -> UnixSocket:
+        message = self._messages[inode]
+
+        def field(kind: int) -> memoryview:
+            return sock_diag.attribute(message[_SOCKET.size :], kind) or memoryview(b"")
+
+        unread, unsent = field(_QUEUES).cast("I")
+        return UnixSocket(
+            state=_SOCKET.unpack_from(message)[0],
+            name=bytes(field(_NAME)),
+            peer=sum(field(_PEER).cast("I")),
+            waiting=tuple(field(_WAITING).cast("I")),
+            unread=unread,
+            unsent=unsent,
+            shut_down=any(field(_SHUTDOWN)),
+        )
