@@ -234,13 +234,16 @@ class CheckpointSteps:
         return Revived(pause_seconds=self._lease.pause_seconds, gpus=self._gpus())
 
     def undo(self, attempt: Attempt, step: str, tables: IdTables) -> Revived:
-        self._tables = tables
-        # A node that resumed by itself, or never sealed, must still take part in an exchange of keys.
-        again = {
-            "cuda-checkpoint": self._register if tables.wanted and not self._table else None,
-            "drain": self._release if tables.tables else None,
-        }
-        self._lease.undo(attempt, step, again.get(step))
+        def take_tables() -> None:
+            self._tables = tables
+            # A node that resumed by itself, or never sealed, must still take part in an exchange of keys.
+            if step == "cuda-checkpoint" and tables.wanted and not self._table:
+                self._lease.will_undo(step, self._register)
+            if step == "drain" and tables.tables:
+                self._lease.will_undo(step, self._release)
+
+        if not self._lease.undo(attempt, step, take_tables):
+            return Revived(note="a later attempt has begun")
         if step == "cuda-checkpoint":
             Image.of(attempt).remove()
         if step == "quiesce":

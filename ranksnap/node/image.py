@@ -42,6 +42,8 @@ class SavedJob(Record):
 @dataclass(frozen=True)
 class Image:
     folder: Path
+    attempt: int | None = None
+    """An operation's attempts share the folder. One that has been overtaken must not remove it."""
 
     @staticmethod
     def home() -> Path:
@@ -51,7 +53,7 @@ class Image:
 
     @classmethod
     def of(cls, attempt: Attempt) -> "Image":
-        return cls(cls.home() / f"{attempt.operation}.{attempt.job}")
+        return cls(cls.home() / f"{attempt.operation}.{attempt.job}", attempt.number)
 
     @classmethod
     def all(cls) -> list["Image"]:
@@ -80,7 +82,10 @@ class Image:
 
     def create(self) -> None:
         """Keeps the staging files, which are made ahead of the dump."""
-        shutil.rmtree(self.criu, ignore_errors=True)
+        if self.attempt is not None:
+            self.folder.with_name(f"{self.attempt}.{self.folder.name}").touch()
+        with suppress(FileNotFoundError), self._locked(fcntl.LOCK_SH):  # waits for a removal that has begun
+            shutil.rmtree(self.criu, ignore_errors=True)
         self.folder.mkdir(mode=0o700, exist_ok=True)
         self.criu.mkdir()
 
@@ -93,8 +98,19 @@ class Image:
     def remove(self) -> None:
         """Leaves a pinned image alone. The agent comes back to it when it tidies up."""
         with suppress(FileNotFoundError, BlockingIOError), self._locked(fcntl.LOCK_EX | fcntl.LOCK_NB):
-            Staging.free(self.gpu)
-            shutil.rmtree(self.folder, ignore_errors=True)
+            if all(map(self._outranks, self._claims())):
+                Staging.free(self.gpu)
+                shutil.rmtree(self.folder, ignore_errors=True)
+        if not self.folder.exists():
+            for claim in filter(self._outranks, self._claims()):
+                claim.unlink(missing_ok=True)
+
+    def _claims(self) -> list[Path]:
+        """An empty file for each attempt that has used the folder. They lie beside it, not to be stored."""
+        return list(self.folder.parent.glob(f"[0-9]*.{self.folder.name}"))
+
+    def _outranks(self, claim: Path) -> bool:
+        return self.attempt is None or self.attempt >= int(claim.name.partition(".")[0])
 
     @contextmanager
     def _locked(self, how: int) -> Iterator[None]:

@@ -102,24 +102,29 @@ class Lease:
         self._undos.clear()
         self._close("it has finished")
 
-    def undo(self, attempt: Attempt, step: str, again: Undo | None = None) -> None:
+    def undo(self, attempt: Attempt, step: str, first: Callable[[], None] = lambda: None) -> bool:
         """Closes the attempt, also one never heard of, so that a step which arrives late is refused.
 
-        `again` runs in place of an undo that has run already.
+        `first` runs ahead of the undos, and may add to them. False means that nothing ran, and that the
+        caller must change nothing either: the attempt was undone when its successor began.
         """
         with self._turn:
             if self._attempt and attempt.fence < self._attempt.fence:
-                return  # undone when its successor began
+                return False
             self._adopt(attempt)
             self._close("it is being rolled back")
-            if again:
-                self.will_undo(step, again)
+            first()
             self.unwind(step)
+            return True
+
+    def is_open(self, attempt: Attempt) -> bool:
+        with self._state:
+            return self._is_open(attempt)
 
     def renew(self, attempt: Attempt) -> bool:
         """Whether the attempt is still open."""
         with self._state:
-            if self._attempt is None or attempt.fence != self._attempt.fence or self._lapsed():
+            if not self._is_open(attempt):
                 return False
             self._deadline = self._clock() + attempt.limits.lease_seconds
             return True
@@ -151,6 +156,9 @@ class Lease:
         finally:
             if taken:
                 self._turn.release()
+
+    def _is_open(self, attempt: Attempt) -> bool:
+        return self._attempt is not None and attempt.fence == self._attempt.fence and not self._lapsed()
 
     def _adopt(self, attempt: Attempt) -> None:
         if self._attempt and attempt.fence < self._attempt.fence:

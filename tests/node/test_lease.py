@@ -1,7 +1,9 @@
 """The keeper's steps in any order, with repeats, failures and lease expiry, never leave the job paused."""
 
 from contextlib import suppress
+from functools import partial
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import settings
@@ -9,7 +11,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from ranksnap.model.errors import RanksnapError, StepError
-from ranksnap.model.steps import Attempt, Limits
+from ranksnap.model.rdma import IdTable
+from ranksnap.model.steps import Attempt, IdTables, Limits
+from ranksnap.node.checkpoint_steps import CheckpointSteps
+from ranksnap.node.image import Image
 from ranksnap.node.lease import RETRY_SECONDS, Lease
 
 LEASE = 15
@@ -157,5 +162,21 @@ def test_keys_that_arrive_after_the_lease_has_run_out_are_still_delivered(paused
     paused.pause(attempt())
     paused.now = LEASE
     paused.lease.tick()
-    paused.lease.undo(attempt(), "drain", lambda: paused.undone.append("with keys"))
+    again = partial(paused.lease.will_undo, "drain", lambda: paused.undone.append("with keys"))
+    paused.lease.undo(attempt(), "drain", again)
     assert paused.undone[-2:] == ["quiesce", "with keys"]
+
+
+def test_a_late_undo_leaves_the_next_attempts_image_and_keys_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANKSNAP_NODE_DIR", str(tmp_path))
+    lease, first, second = Lease(), attempt(number=1), attempt(number=2)
+    steps = CheckpointSteps(Mock(), lease, "root", 1)
+    for each in (first, second):
+        lease.step(each, "stage", Image.of(each).create)
+
+    steps.undo(first, "cuda-checkpoint", IdTables(tables=[IdTable()]))
+    Image.of(first).remove()  # as the agent does, for `stage` and `upload`
+    assert Image.of(second).criu.exists() and not steps._tables.tables
+
+    steps.undo(second, "cuda-checkpoint", IdTables())
+    assert list(Image.home().iterdir()) == []
