@@ -58,6 +58,8 @@ R = TypeVar("R", bound=Record)
 
 _MOST_SEARCHERS = 32
 """If every node of a larger job listed the store's images, the work would grow as the square of its size."""
+_KNOWS_OF_LOSS = 2
+"""The first protocol whose servers read `Revived.lost`. An earlier one would report success."""
 _LEAVE_NO_LEASE = ("preflight", "stage", "resume", "release")
 
 
@@ -101,11 +103,11 @@ class Node:
 
     @durable
     async def reregister(self, call: Call, nothing: Nothing) -> Revived:
-        return await self._step(call, "reregister", nothing, Revived)
+        return await self._revive(call, "reregister", nothing)
 
     @durable
     async def resume(self, call: Call, tables: IdTables) -> Revived:
-        return await self._step(call, "resume", tables, Revived)
+        return await self._revive(call, "resume", tables)
 
     @durable
     async def upload(self, call: Call, order: UploadOrder) -> Uploaded:
@@ -127,10 +129,12 @@ class Node:
 
     @durable
     async def rehearse(self, call: Call, order: Rehearsal) -> Done:
+        # It has as long as a real restore. To end ahead of its own deadline keeps it from being repeated.
+        seconds = min(call.attempt.limits.step_seconds, call.attempt.limits.transfer_seconds * 0.6)
         with tempfile.NamedTemporaryFile(dir=paths.node_dir(), prefix="rehearsal-", suffix=".log") as file:
             log, operation = Path(file.name), call.attempt.operation
             async with criu_log_kept(self._store, log, operation, self._settings.node, "rehearse"):
-                done = await self._stage.rehearse(Image.of(call.attempt), order.placement, log)
+                done = await self._stage.rehearse(Image.of(call.attempt), order.placement, log, seconds)
         if order.paused:
             await self._demand_lease(call)
         return done
@@ -307,7 +311,20 @@ class Node:
             return await self._step(call, verb, argument, result)
 
     async def _demand_lease(self, call: Call) -> None:
-        await self._step(call, "confirm", Nothing(), Done)
+        try:
+            await self._step(call, "confirm", Nothing(), Done)
+        except RankLost:
+            if not _dump_counts(call):
+                raise
+
+    async def _revive(self, call: Call, verb: str, argument: Record) -> Revived:
+        try:
+            return await self._step(call, verb, argument, Revived)
+        except RankLost as error:
+            server = call.attempt.limits.server
+            if not (server and server.protocol >= _KNOWS_OF_LOSS and _dump_counts(call)):
+                raise
+            return Revived(lost=True, note=str(error))
 
     async def _undo(self, call: Call, step: str, tables: IdTables) -> Revived:
         self._renewals.drop(call)  # An undo closes the attempt, which is then never renewed.
@@ -334,6 +351,10 @@ class Node:
     def _departure(self, call: Call, gone: keepers.KeeperGone) -> NewEvent:
         lost = departure_event(call.attempt.job, self._settings.node, call.keeper, "agent", "lost")
         return gone.departure or lost
+
+
+def _dump_counts(call: Call) -> bool:
+    return JobFolder.of(call.keeper).passed_barrier(call.attempt)
 
 
 def _explain(departure: NewEvent) -> StepError | RankLost:

@@ -36,6 +36,7 @@ from ranksnap.workflows.operation import Operation
 from ranksnap.workflows.saga import Beside, Saga, tables_of
 
 ATTEMPTS = 4
+_MOST_LOSSES = 20
 _BREATH_SECONDS = 0.5
 _STOP_SECONDS = 600.0
 """How long a committed --stop waits for a node that is away."""
@@ -88,18 +89,27 @@ class Capture:
         files_only = self._operation.request.files_only
         before = Reading() if files_only else await self._bring_to_rest(saga, footprints)
         await saga.step(Node.dump, Nothing(), undo=Node.thaw)
-        if not self._stop:
-            await _resume(saga)
+        losses = [] if self._stop else await _resume(saga)
 
         journal.flush()
         self._uploading = True
-        manifest = await self._commit(await self._upload(saga, surveyed), before)
+        try:
+            manifest = await self._commit(await self._upload(saga, surveyed), before)
+        except RanksnapError as error:
+            if losses:
+                raise RankLost("\n".join([*losses, str(error)])) from None
+            raise
         self._uploading = False
         saga.settle()
 
         if self._stop:
             await self._kill(saga, before)
         await saga.retire_images(manifest)
+        if losses:
+            saved = (
+                f"The dump was whole by then, so checkpoint {manifest.id} is committed, and can be restored."
+            )
+            raise RankLost("\n".join([*losses, saved]))
         if not (self._stop or files_only):
             await bandwidth.verify(saga, before)
         return manifest
@@ -232,9 +242,15 @@ def _demand_exact_cut(uploaded: Sequence[Uploaded]) -> None:
             )
 
 
-async def _resume(saga: Saga) -> None:
-    """A keeper refuses this once its lease has run out, so a dump counts only if every lease held."""
-    tables = tables_of(await saga.step(Node.reregister, Nothing())) if saga.exchange_after else IdTables()
-    await saga.step(Node.resume, tables)
+async def _resume(saga: Saga) -> list[str]:
+    """A keeper refuses this once its lease has run out, so a dump counts only if every lease held.
+
+    Returns what was lost after that, which leaves the checkpoint as all that there is of the job.
+    """
+    revived = await saga.step(Node.reregister, Nothing()) if saga.exchange_after else []
+    # A table replaces the last one whole, so it is all nodes' or none.
+    tables = IdTables() if any(result.lost for result in revived) else tables_of(revived)
+    revived += await saga.step(Node.resume, tables)
     saga.settle()
     saga.operation.held = None
+    return list(dict.fromkeys(result.note for result in revived if result.lost))[:_MOST_LOSSES]

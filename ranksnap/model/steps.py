@@ -118,6 +118,8 @@ class Revived(Done):
 
     table: IdTable | None = None
     """The new RDMA ids, where peers need them."""
+    lost: bool = False
+    """A rank could not be resumed, as the note says. That came too late to spoil the node's dump."""
     pause_seconds: float | None = None
 
 

@@ -12,6 +12,7 @@ from ranksnap.model.events import NewEvent, NodeLeft
 from ranksnap.model.job import Departure
 from ranksnap.model.manifest import Tree
 from ranksnap.model.record import Record
+from ranksnap.model.steps import Attempt
 
 KEPT_DAYS = 30
 
@@ -98,6 +99,19 @@ class JobFolder:
             return NewEvent.model_validate_json((self.path / "departure.json").read_bytes())
         except FileNotFoundError:
             return None
+
+    def write_barrier(self, attempt: Attempt) -> None:
+        with suppress(OSError):  # Without it, the checkpoint needs the keeper to the end.
+            self._write("barrier.json", attempt)
+
+    def passed_barrier(self, attempt: Attempt) -> bool:
+        """Whether the keeper heard, while it still held the job, that all nodes had dumped."""
+        try:
+            return (
+                Attempt.model_validate_json((self.path / "barrier.json").read_bytes()).fence == attempt.fence
+            )
+        except FileNotFoundError:
+            return False
 
     def write_last_image(self, tree: Tree) -> None:
         with suppress(OSError):  # Without it, the next upload only sends more.

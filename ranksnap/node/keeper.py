@@ -11,7 +11,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, get_type_hints
 
 from ranksnap import paths, release
@@ -22,6 +22,7 @@ from ranksnap.model.record import Record
 from ranksnap.model.steps import Attempt, Dismissal, Done, Presence
 from ranksnap.node import fork_server, wire
 from ranksnap.node.attended_restore import AttendedRestore
+from ranksnap.node.barrier import Barrier
 from ranksnap.node.checkpoint_steps import CheckpointSteps
 from ranksnap.node.files_only_steps import FilesOnlySteps
 from ranksnap.node.handle import Handle
@@ -61,6 +62,7 @@ class Keeper:
         self._folder = JobFolder.of(stay.keeper)
         self._job = Workload(stay.node, self._folder, paths.tools(), orders.caller, orders.gpu_call_seconds)
         self._lease = Lease()
+        self._barrier = Barrier(self._folder, self._lease)
         self._checkpoint = checkpoint = CheckpointSteps(self._job, self._lease, stay.user, stay.size)
         self._restore = restore = (
             AttendedRestore(self._job, self._lease, handle, orders.launch, orders.caller)
@@ -93,6 +95,7 @@ class Keeper:
         threading.Thread(target=self._accept, daemon=True).start()
         threading.Thread(target=self._watch_lease, daemon=True).start()
         job.ended.wait()
+        self._barrier.outlast()
         self._wind_up()
 
     def _watch_lease(self) -> None:
@@ -154,6 +157,7 @@ class Keeper:
                 reply = Reply(result=result.model_dump(mode="json"))
             except Exception as error:
                 if self._job.ended.is_set():
+                    self._barrier.give_up()
                     self._departed.wait()
                     return  # how the job ended is the better explanation, and the agent will read it
                 known = isinstance(error, RanksnapError)
@@ -181,17 +185,20 @@ class Keeper:
             case "exchange_keys":
                 return job.verbs.exchange_keys(job.processes(), KeyRound.model_validate(request.argument))
             case "renew" if attempt:
-                if job.ended.is_set():  # a keeper lingers after its job, and must not pass for it
-                    raise StepError("the job has ended")
+                if not self._barrier.awaited:
+                    self._demand_job()
                 return LeaseState(held=self._lease.renew(attempt))
             case "confirm" if attempt:
                 self._lease.demand(attempt)
+                self._barrier.passed(attempt)
                 return Done()
             case "undo" if attempt:
+                self._demand_job()
                 order = UndoOrder.model_validate(request.argument)
                 return self._checkpoint.undo(attempt, order.step, order.tables)
             case "dismiss":
                 self._dismissed_by = self._dismissed_by or attempt
+                self._barrier.give_up()
                 job.end(Dismissal.model_validate(request.argument).reason)
                 self._departed.wait()
                 return Presence(departure=self._departure, pause_seconds=self._lease.pause_seconds)
@@ -199,8 +206,20 @@ class Keeper:
                 kind = list(get_type_hints(step).values())[1]
                 argument = kind.model_validate(request.argument)
                 key = f"{verb} {hash(json.dumps(request.argument))}"
-                return self._lease.step(attempt, key, lambda: step(attempt, argument))
+                return self._lease.step(attempt, key, lambda: self._run(verb, step, attempt, argument))
         raise StepError(f"the job's keeper does not know {request.verb!r}: it is older than the agent")
+
+    def _run(self, verb: str, step: _Step, attempt: Attempt, argument: Record) -> Record:
+        if verb in ("reregister", "resume"):
+            self._barrier.passed(attempt)
+            self._demand_job()
+        with self._barrier.dumping(attempt) if verb == "dump" else nullcontext():
+            return step(attempt, argument)
+
+    def _demand_job(self) -> None:
+        """A keeper lingers after its job, and must not pass for it."""
+        if self._job.ended.is_set():
+            raise StepError("the job has ended")
 
 
 def main() -> None:

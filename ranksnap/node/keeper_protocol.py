@@ -74,7 +74,7 @@ class RehearsalOrders(Record):
     image: Path
     placement: Placement | None
     log: Path
-    asker: int
+    asker: int = -1
     """Where it writes its `Reply`. When the other end is shut, the rehearsal is no longer wanted."""
 
 

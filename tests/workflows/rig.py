@@ -81,6 +81,17 @@ class Rig:
         (context,) = (context for context in self.gpu.contexts() if context.rank == rank)
         os.kill(context.pid, signal.SIGKILL)
 
+    def kill_job(self, *ranks):
+        """Every process of the job on those ranks' nodes, as a scheduler would."""
+        doomed = []
+        for pid in [context.pid for context in self.gpu.contexts() if context.rank in ranks]:
+            while processes.inner_pid(status := processes.read_status(pid)) != 1:
+                pid = int(status["PPid"])
+            doomed += processes.descendants(pid)
+        assert len(doomed) > len(ranks)
+        processes.send_signal(doomed, signal.SIGKILL)
+        wait_until(lambda: not any(map(processes.read_status, doomed)), "the job's processes to go")
+
     def stopped_processes(self):
         keepers = (pid for pid in map(int, filter(str.isdigit, os.listdir("/proc"))) if self._is_keeper(pid))
         below = (pid for keeper in keepers for pid in processes.descendants(keeper))

@@ -12,8 +12,8 @@ pytestmark = pytest.mark.root
 
 PAUSE = ("quiesce", "drain", "cuda-checkpoint", "dump")
 STEPS = {
-    "checkpoint": ("preflight", "stage", *PAUSE, "resume", "upload", "commit", "bandwidth"),
-    "stop": ("preflight", "stage", *PAUSE, "upload", "commit", "stop"),
+    "checkpoint": ("preflight", "stage", *PAUSE, "resume", "upload", "rehearse", "commit", "bandwidth"),
+    "stop": ("preflight", "stage", *PAUSE, "upload", "rehearse", "commit", "stop"),
     "restore": ("check-target", "fetch", "restore", "connect", "release", "bandwidth"),
 }
 FAULTS = ("fails", "hangs", "cancelled", "agent", "server", "temporal", "partition", "rank")
@@ -69,7 +69,8 @@ def assert_told(job, result, step, fault):
     assert (events[0].type, events[0].actor) == ("operation_requested", "admin")
     assert [event.body.outcome for event in events if event.type == "operation_finished"] == [result.state]
     made = [event for event in events if event.type == "checkpoint_committed"]
-    assert len(made) == (result.kind == "checkpoint" and result.state == "succeeded")
+    whole = result.state == "succeeded" or (fault == "rank" and step in ("dump", "resume"))
+    assert len(made) == (result.kind == "checkpoint" and whole)
     assert bool(result.error) == (result.state != "succeeded")
     if fault == "fails" and step != "stop":
         assert any(s.state == "failed" and s.note == "an injected fault" for s in result.steps)
@@ -84,7 +85,10 @@ def expected_states(operation, step, fault):
     if fault == "fails":
         return {undone}
     if fault == "hangs":
-        return {"succeeded" if step in ("upload", "commit") else undone, *(["succeeded"] * (step == "fetch"))}
+        return {
+            "succeeded" if step in ("upload", "rehearse", "commit") else undone,
+            *(["succeeded"] * (step == "fetch")),
+        }
     if fault == "cancelled":
         return {"succeeded"} if step == "commit" else {"rolled_back", *(["succeeded"] * (step == "release"))}
     if step in PAUSE[:-1] or (step == "dump" and operation == "stop"):
@@ -116,7 +120,10 @@ def assert_others_released(rig, job, result, operation, step):
     """A rank that dies once its image is whole is in the checkpoint. Before that, the result names it."""
     if operation == "restore" and step != "bandwidth":
         assert result.state == "rolled_back" and "n2" in result.error, result.error
-    elif step in ("upload", "commit", "stop", "bandwidth") or (operation, step) == ("stop", "dump"):
+    elif step in ("upload", "rehearse", "commit", "stop", "bandwidth") or (operation, step) == (
+        "stop",
+        "dump",
+    ):
         assert result.state == "succeeded", result.error
     else:
         assert result.state in ("failed", "refused") and "n2" in result.error, result.error

@@ -4,11 +4,12 @@ import asyncio
 import os
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
 import psutil
 
+from ranksnap.model.errors import StepError
 from ranksnap.model.steps import Done, Placement
 from ranksnap.node import cgroups, keepers
 from ranksnap.node.image import Image
@@ -25,14 +26,14 @@ class Stage:
         """The memory of the rehearsals in progress, which they may not have taken yet."""
         self._freed = asyncio.Condition()
 
-    async def rehearse(self, image: Image, placement: Placement | None, log: Path) -> Done:
+    async def rehearse(self, image: Image, placement: Placement | None, log: Path, seconds: float) -> Done:
         """Raises `StepError` if the image does not restore. Skipped, with a reason, if it cannot be tried."""
         need = await asyncio.to_thread(_memory_for, image)
         async with self._room(need) as free:
             if free < need:
                 short = f"it needs {need >> 20:,} MiB of memory, and {max(free, 0) >> 20:,} MiB are free"
                 return Done(skipped=True, note=short)
-            return await _run(image, placement, log)
+            return await _run(RehearsalOrders(image=image.folder, placement=placement, log=log), seconds)
 
     @asynccontextmanager
     async def _room(self, need: int) -> AsyncIterator[int]:
@@ -61,22 +62,19 @@ def _free_memory() -> int:
     return available if allowed is None else min(allowed, available)
 
 
-async def _run(image: Image, placement: Placement | None, log: Path) -> Done:
+async def _run(orders: RehearsalOrders, seconds: float) -> Done:
     ours, theirs = socket.socketpair()
     with theirs:
-        keepers.spawn(
-            RehearsalOrders(image=image.folder, placement=placement, log=log, asker=theirs.fileno())
-        )
+        keepers.spawn(orders.model_copy(update={"asker": theirs.fileno()}))
     reader, writer = await asyncio.open_unix_connection(sock=ours)
     try:
-        answer = await reader.read()
-    except asyncio.CancelledError:
-        writer.write_eof()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(reader.read(), _WIND_UP_SECONDS)
-        raise
+        answer = await asyncio.wait_for(reader.read(), seconds)
+    except TimeoutError:
+        raise StepError(f"the image would not restore: CRIU did not finish within {seconds:g} s") from None
     finally:
-        writer.close()
+        with closing(writer), suppress(TimeoutError):
+            writer.write_eof()
+            await asyncio.wait_for(reader.read(), _WIND_UP_SECONDS)
     if not answer:
         return Done(skipped=True, note="its process was killed, perhaps for want of memory")
     return Done.model_validate(Reply.model_validate_json(answer).unwrap())

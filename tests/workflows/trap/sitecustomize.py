@@ -14,7 +14,7 @@ from pathlib import Path
 
 FOLDER = Path(os.environ.get("STEP_TRAPS", "/nonexistent"))
 NODE = os.environ.get("RANKSNAP_NODE", "server")
-WITHOUT_RETURN = ("resume", "release", "stop", "commit")
+WITHOUT_RETURN = ("before-dump", "resume", "release", "stop", "commit")
 
 
 def spring(step):
@@ -81,6 +81,7 @@ def trap_keeper():
 
     for name in ("preflight", "stage", "quiesce", "drain", "cuda_checkpoint", "dump", "resume"):
         trap_call(CheckpointSteps, name, name.replace("_", "-"))
+    trap_call(CheckpointSteps, "dump", "before-dump")
     trap_call(CheckpointSteps, "_save_files", "mid-dump")
     for name in ("restore", "connect", "release"):
         trap_call(RestoreSteps, name, name)
@@ -90,8 +91,10 @@ def trap_keeper():
 def trap_agent():
     from ranksnap.activities.node import Node
     from ranksnap.node import bandwidth, host
+    from ranksnap.node.rehearsal.stage import Stage
     from ranksnap.storage import Store
 
+    trap_coroutine(Stage, "rehearse", "rehearse")
     trap_coroutine(Node, "_step", "any step")
     trap_coroutine(Node, "_dismiss", "stop")
     trap_coroutine(Store, "upload", "upload")
