@@ -56,6 +56,7 @@ class Status(Document):
     phase: Literal["Pending", "Running", "Succeeded", "Refused", "RolledBack", "Failed"] = "Pending"
     operation: str | None = None
     checkpoint: str | None = None
+    rehearsed: bool | None = None
     step: str | None = None
     pause_seconds: float | None = None
     stored_bytes: int | None = None

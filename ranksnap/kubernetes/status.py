@@ -18,6 +18,7 @@ def of_operation(resource: Resource, operation: Operation) -> Status:
         phase=phase,
         operation=operation.id,
         checkpoint=operation.checkpoint,
+        rehearsed=operation.rehearsed,
         step=operation.steps[-1].step if operation.steps else None,
         pause_seconds=operation.pause_seconds,
         stored_bytes=operation.stored_bytes or None,

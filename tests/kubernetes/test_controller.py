@@ -86,7 +86,7 @@ def test_a_checkpoint_and_a_restore_happen_once_though_the_controller_dies_in_ea
         saved = status_of(kubernetes, checkpoint)
         assert (saved["Complete"]["status"], saved["Failed"]["status"]) == ("True", "False"), saved
         assert saved["operation"] == saved["checkpoint"] == begun.id
-        assert saved["pauseSeconds"] > 0 and saved["storedBytes"] > 0
+        assert saved["pauseSeconds"] > 0 and saved["storedBytes"] > 0 and saved["rehearsed"] is True
         assert job.api.job(job.name).state == "stopped"
         with stalled(lab, "n4"):
             restore = kubernetes.create(*example("restore.yaml"), team)

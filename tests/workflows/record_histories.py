@@ -35,6 +35,7 @@ def operate(rig):
     rig.cluster.start(job.name, {node: ["sleep", "600"] for node in ("n1", "n2")}, cwd="/")
     done = {"checkpoint": job.do("checkpoint"), "dry-run": job.do("checkpoint", dry_run=True)}
     done["refused"] = job.attempt("restore")
+    done["verify"] = job.outcome(job.api.verify_checkpoint(job.name).id)
     rig.trap("upload", "fail")
     done["rolled-back"] = job.attempt("checkpoint", stop=True)
     job.api.cancel(cancelled := rig.hold(job, "dump"))
