@@ -10,7 +10,8 @@ from typing import Any, ParamSpec, TypeVar
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from ranksnap.model.errors import RanksnapError, Unavailable
+from ranksnap.model.errors import RanksnapError, StepError, Unavailable
+from ranksnap.model.os_errors import explained
 
 log = logging.getLogger(__name__)
 P = ParamSpec("P")
@@ -41,6 +42,9 @@ def durable(function: Callable[P, Coroutine[Any, Any, R]]) -> Callable[P, Corout
             raise ApplicationError(
                 str(error), type=type(error).__name__, non_retryable=not again, category=expected
             ) from None
+        except OSError as error:
+            log.exception("%s failed", step_name(function), extra={"workflow": activity.info().workflow_id})
+            raise ApplicationError(explained(error, "ranksnap"), type=StepError.__name__) from None
         finally:
             heart.cancel()
 

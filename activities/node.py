@@ -79,7 +79,10 @@ class Node:
         await asyncio.to_thread(warm.expire)
         here = await asyncio.to_thread(host.describe, self._settings)
         surveyed = await self._step(call, "preflight", here, Surveyed)
-        return surveyed.model_copy(update={"rehearses": True})
+        found, folder = surveyed.footprint, JobFolder.of(call.keeper)
+        size, again = found.memory_bytes + found.gpu.bytes, bool(folder.last_image())
+        tight = await self._store.demand_room(here.node, size, nodes=folder.stay().size, again=again)
+        return surveyed.model_copy(update={"rehearses": True, "warnings": surveyed.warnings + tight})
 
     @durable
     async def stage(self, call: Call, nothing: Nothing) -> Done:

@@ -29,7 +29,7 @@ from ranksnap.model.steps import (
     UploadOrder,
 )
 from ranksnap.workflows import bandwidth
-from ranksnap.workflows.calls import Patience, on_server
+from ranksnap.workflows.calls import Cancelled, Patience, on_server
 from ranksnap.workflows.housekeeping import drop_in_background
 from ranksnap.workflows.kill import dismiss
 from ranksnap.workflows.operation import Operation
@@ -175,11 +175,15 @@ class Capture:
         )
         try:
             digest = await on_server(
-                Server.commit, manifest, Patience.transfer(limits).tries, limits.step_seconds
+                Server.commit,
+                manifest,
+                Patience.transfer(limits).tries,
+                limits.step_seconds,
+                cancelled=lambda: operation.cancelled,
             )
         except RanksnapError as error:
             operation.journal.step("commit", None, started, error)
-            raise type(error)(f"commit failed: {error}") from None
+            raise error if isinstance(error, Cancelled) else type(error)(f"commit failed: {error}") from None
         checkpoint = manifest.checkpoint(digest)
         operation.index.set(checkpoint=checkpoint.id)
         operation.journal.step("commit", None, started, Done())

@@ -14,6 +14,7 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
+from ranksnap.model.os_errors import explained
 from ranksnap.node import spawn, syscalls, wire
 from ranksnap.node.proc_guards import ProcGuards
 
@@ -80,7 +81,7 @@ class Init:
                 try:
                     wire.send_json(self._keeper, {"code": self._obey(frame.json(), frame.fds)})
                 except OSError as error:
-                    wire.send_json(self._keeper, {"error": str(error)})
+                    wire.send_json(self._keeper, {"error": explained(error, "it")})
             else:
                 return
 
@@ -145,7 +146,7 @@ def _fork(order: dict[str, Any], fds: list[int]) -> int:
         try:
             spawn.become(order, fds)
         except Exception as error:
-            os.write(report, str(error).encode(errors="replace"))
+            os.write(report, explained(error, "it").encode(errors="replace"))
         os._exit(126)
     for fd in (report, *fds):
         os.close(fd)

@@ -18,6 +18,7 @@ from ranksnap import paths, release
 from ranksnap.model.errors import RanksnapError, StepError
 from ranksnap.model.events import NewEvent
 from ranksnap.model.key_exchange import KeyRound
+from ranksnap.model.os_errors import explained
 from ranksnap.model.record import Record
 from ranksnap.model.steps import Attempt, Dismissal, Done, Presence
 from ranksnap.node import fork_server, wire
@@ -163,7 +164,8 @@ class Keeper:
                 known = isinstance(error, RanksnapError)
                 log.warning("%s", error, exc_info=not known)
                 reply = Reply(
-                    error=str(error) or repr(error), kind=type(error).__name__ if known else "StepError"
+                    error=explained(error, "the job's keeper"),
+                    kind=type(error).__name__ if known else "StepError",
                 )
             wire.send(connection, reply.model_dump_json().encode())
             connection.recv(1)
@@ -179,6 +181,9 @@ class Keeper:
                 while not self._departed.wait(60):
                     connection.send(b"")  # raises once that agent is gone
                 return Presence(departure=self._departure)
+            case "tell":
+                job.streams.tell(Done.model_validate(request.argument).note)
+                return Done()
             case "census":
                 ranks = job.processes()
                 return Census(processes=tuple(ranks), devices=job.verbs.survey(ranks).devices)
@@ -235,7 +240,7 @@ def main() -> None:
     except (RanksnapError, OSError) as error:
         log.exception("the keeper failed")
         if handle:
-            handle.report_failure(str(error))
+            handle.report_failure(explained(error, f"the job's keeper on {orders.stay.node}"))
     finally:
         with suppress(OSError):
             JobFolder.of(orders.stay.keeper).socket.unlink()

@@ -13,7 +13,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from ranksnap.model.errors import StepError
-from ranksnap.node import processes, seccomp, syscalls, wire
+from ranksnap.node import cgroups, processes, seccomp, syscalls, wire
 from ranksnap.node.caller import Caller, opened_mounts
 
 
@@ -81,9 +81,9 @@ class Namespaces:
 
     def _spawn(self, verb: str, caller: Caller, streams: Sequence[int], **command: object) -> int:
         with ExitStack() as stack:
-            cgroups = [stack.enter_context(open(f"{c}/cgroup.procs", "w")) for c in caller.cgroups]
+            entrances = [stack.enter_context(cgroups.entrance(group)) for group in caller.cgroups]
             order = {"verb": verb, "caller": caller.model_dump(), "filters": self._filters, **command}
-            return self._ask(order, [*streams, *(file.fileno() for file in cgroups)])
+            return self._ask(order, [*streams, *(file.fileno() for file in entrances)])
 
     def _ask(self, order: object, fds: Sequence[int] = ()) -> int:
         with suppress(ConnectionError):

@@ -67,13 +67,20 @@ class Streams:
 
     def _pump(self, kind: int, fd: int) -> None:
         while data := os.read(fd, 1 << 16):
-            with self._writing:
-                # Neither a full disk nor a handle that has gone may hold the job up.
+            self._pass_on(kind, data)
+
+    def tell(self, note: str) -> None:
+        """A word from ranksnap itself, among the job's errors."""
+        self._pass_on(wire.STDERR, f"ranksnap: {note}\n".encode())
+
+    def _pass_on(self, kind: int, data: bytes) -> None:
+        with self._writing:
+            # Neither a full disk nor a handle that has gone may hold the job up.
+            with suppress(OSError):
+                self._record(data)
+            if self._handle:
                 with suppress(OSError):
-                    self._record(data)
-                if self._handle:
-                    with suppress(OSError):
-                        wire.send(self._handle, data, kind)
+                    wire.send(self._handle, data, kind)
 
     def _record(self, data: bytes) -> None:
         if self._file.tell() >= LOG_LIMIT:
