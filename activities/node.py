@@ -44,9 +44,9 @@ from ranksnap.model.steps import (
 )
 from ranksnap.node import bandwidth, host, keepers, spare_room, warm
 from ranksnap.node.agent import Agent
-from ranksnap.node.criu_images import saved_footprint
 from ranksnap.node.gpu import Staging
 from ranksnap.node.image import Image
+from ranksnap.node.job_files.steps import saved_footprint
 from ranksnap.node.job_folder import JobFolder, Stay, departure_event
 from ranksnap.node.keeper_protocol import Census, LeaseState, RemoteLaunch, UndoOrder
 from ranksnap.node.rehearsal.stage import Stage
@@ -79,6 +79,11 @@ class Node:
         await asyncio.to_thread(warm.expire)
         here = await asyncio.to_thread(host.describe, self._settings)
         surveyed = await self._step(call, "preflight", here, Surveyed)
+        if call.attempt.includes and not surveyed.footprint.owner:
+            raise Refused(
+                f"job {call.attempt.job} was started on {here.node} by an older release, which would ignore "
+                "--include. Checkpoint it without that, and restore it."
+            )
         found, folder = surveyed.footprint, JobFolder.of(call.keeper)
         size, again = found.memory_bytes + found.gpu.bytes, bool(folder.last_image())
         tight = await self._store.demand_room(here.node, size, nodes=folder.stay().size, again=again)

@@ -20,10 +20,11 @@ from ranksnap.model.steps import (
     Revived,
     Surveyed,
 )
-from ranksnap.node import files, included, preflight, processes, rdma_switches, shm, tcp
+from ranksnap.node import dropped, preflight, processes, rdma_switches, shm, tcp
 from ranksnap.node.gpu import Staging
 from ranksnap.node.image import Image, SavedJob
 from ranksnap.node.init import LEADER
+from ranksnap.node.job_files import steps as job_files
 from ranksnap.node.lease import Lease
 from ranksnap.node.workload import Workload
 
@@ -59,17 +60,17 @@ class CheckpointSteps:
         shortages = found.shortages(job.node, Image.home(), shm.seen_from(job.namespaces.root, shm.FOLDER))
         if problems := [*found.problems, *gpu.problems, *rdma.problems, *shortages]:
             raise Refused("\n".join(problems))
-        self._footprint = Footprint(
+        footprint = Footprint(
             host=host,
             user=self._user,
             gpu=gpu,
             rdma=rdma,
             memory_bytes=found.memory_bytes,
             sockets=tuple(e.socket() for e in tcp.held_by(job.pids()) if e.state == tcp.LISTEN),
-            files=files.without(found.files, job.launch.includes),
             container=job.caller.container,
         )
-        warnings = (*rdma.warnings, *(rdma_switches.warnings(ranks) if self._size > 1 else ()))
+        self._footprint, of_files = job_files.survey(job, attempt, footprint, self._size)
+        warnings = (*of_files, *rdma.warnings, *(rdma_switches.warnings(ranks) if self._size > 1 else ()))
         note = f"{found.memory_bytes + gpu.bytes >> 20:,} MiB of memory"
         return Surveyed(footprint=self._footprint, warnings=warnings, note=note)
 
@@ -184,11 +185,18 @@ class CheckpointSteps:
         job, image = self._job, Image.of(attempt)
         self._lease.will_undo("dump", self._thaw)
         image.create()
-        job.criu().dump(image.criu, lambda: self._lock_and_describe(image), lambda: self._save_files(image))
+        with job_files.Saving(job, attempt, image) as files:
+            job.criu().dump(
+                image.criu, lambda: self._lock_and_describe(image), lambda: self._save_files(image, files)
+            )
+        dropped.note(image.criu, self._frozen)
+        self._lost += processes.dead(self._frozen)  # it would have been saved as one that had exited
+        self._demand_all_alive()
         return Done()
 
     def _lock_and_describe(self, image: Image) -> None:
         job = self._job
+        preflight.demand_fit(self._frozen)
         sockets = tcp.held_by(rank.pid for rank in self._frozen)
         job.network.take([entry.socket() for entry in sockets])
         if waiting := tcp.unaccepted(sockets):
@@ -206,11 +214,9 @@ class CheckpointSteps:
         )
         image.write(saved)
 
-    def _save_files(self, image: Image) -> None:
+    def _save_files(self, image: Image, files: job_files.Saving) -> None:
         shm.save(self._job.namespaces.root, image.shm)
-        included.save(self._job, image.included)
-        self._lost += processes.dead(self._frozen)  # CRIU would have saved it as one that had exited
-        self._demand_all_alive()
+        files.finish()
 
     def _thaw(self) -> None:
         # A stopped process cannot exit, so one that is gone was killed.

@@ -17,10 +17,10 @@ from typing import Any
 from ranksnap.model.errors import StepError
 from ranksnap.node import cgroups, criu_schema, processes
 from ranksnap.node.caller import Caller
+from ranksnap.node.criu_folder import GHOST_LIMIT
 from ranksnap.node.init import LEADER
 from ranksnap.node.namespaces import Namespaces
 
-_GHOST_LIMIT = 1 << 30
 _ERROR = re.compile(r"Error \([^)]*\): (.+)")
 _HARMLESS = ("Can't setup RLIMIT_NOFILE", "Dumping FAILED", "Restoring FAILED")
 _KEEPER_PLUGIN = "ranksnap_keeper.so"
@@ -31,7 +31,7 @@ class Criu:
     def __init__(self, tools: Path, namespaces: Namespaces, log: Path) -> None:
         self._tools = tools
         self._namespaces = namespaces
-        self._log = log
+        self.log = log
         self._process: subprocess.Popen[bytes] | None = None
         self._request = criu_schema.message(tools, "criu_req")
         self._response = criu_schema.message(tools, "criu_resp")
@@ -42,7 +42,8 @@ class Criu:
         `before` runs once CRIU has started up, and `after` while the links that CRIU makes to
         unlinked files still exist.
         """
-        options = {"pid": LEADER, "leave_running": True, "link_remap": True, "ghost_limit": _GHOST_LIMIT}
+        options = {"pid": LEADER, "leave_running": True, "link_remap": True, "ghost_limit": GHOST_LIMIT}
+        options["ext_unix_sk"] = True
         self._call("DUMP", images, options, {"pre-dump": before, "post-dump": after}, {})
 
     def restore(
@@ -104,8 +105,8 @@ class Criu:
                 self._namespaces.forbid_links()
 
         def restored() -> None:
-            self._namespaces.after_restore()
             approve(self._restored())
+            self._namespaces.after_restore()
 
         self._namespaces.before_restore(pids)
         options = {"inherit_fd": [{"key": key, "fd": fd} for key, fd in streams.items()]}
@@ -122,7 +123,7 @@ class Criu:
         inherited: Mapping[str, int],
     ) -> None:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs, self._log.open("wb") as log, ExitStack() as stack:
+        with theirs, self.log.open("wb") as log, ExitStack() as stack:
             passed = [theirs.fileno(), *inherited.values()]
 
             def pass_on(path: Path) -> int:
@@ -173,7 +174,7 @@ class Criu:
             cause = (
                 self._cause() or (response and response.cr_errmsg) or f"it exited with {process.returncode}"
             )
-            raise StepError(f"criu {kind.lower()} failed: {cause} (its log is {self._log})")
+            raise StepError(f"criu {kind.lower()} failed: {cause} (its log is {self.log})")
 
     def _converse(self, sock: socket.socket, request: Any, notices: Mapping[str, Callable[[], None]]) -> Any:
         with suppress(ConnectionError):
@@ -188,7 +189,7 @@ class Criu:
         return None
 
     def _cause(self) -> str:
-        errors = _ERROR.findall(self._log.read_text(errors="replace"))
+        errors = _ERROR.findall(self.log.read_text(errors="replace"))
         return "; ".join([error for error in errors if not any(words in error for words in _HARMLESS)][:3])
 
 

@@ -6,7 +6,6 @@ no copy of a job can run that nothing knows of. It must start no thread: the fir
 
 import errno
 import os
-import select
 import signal
 import socket
 import sys
@@ -16,6 +15,7 @@ from typing import Any
 
 from ranksnap.model.os_errors import explained
 from ranksnap.node import spawn, syscalls, wire
+from ranksnap.node.job_files.recorder import Recorder
 from ranksnap.node.proc_guards import ProcGuards
 
 LEADER = 2
@@ -36,6 +36,7 @@ def main() -> None:
 class Init:
     def __init__(self, keeper: socket.socket) -> None:
         self._keeper = keeper
+        self._recorder = Recorder()
         self._restoring = False
         """If PID 2 ends meanwhile, CRIU has given up, and has the better explanation."""
         self._never_followed: list[str] | None = None
@@ -73,7 +74,7 @@ class Init:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # the kernel shields PID 1 from unhandled signals
         while True:
-            ready, _, _ = select.select([self._keeper.fileno(), woken], [], [])
+            ready = self._recorder.wait_for(self._keeper.fileno(), woken)
             if woken in ready:
                 os.read(woken, 4096)
                 self._reap()
@@ -94,6 +95,8 @@ class Init:
                 _fork(order, fds)
             case "run":
                 return os.waitstatus_to_exitcode(os.waitpid(_fork(order, fds), 0)[1])
+            case "record":
+                self._recorder.serve(fds[0])
             case "before restore":
                 self._restoring = True
                 self._number_from(_widest_gap(order["pids"]))

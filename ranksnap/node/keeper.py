@@ -27,6 +27,7 @@ from ranksnap.node.barrier import Barrier
 from ranksnap.node.checkpoint_steps import CheckpointSteps
 from ranksnap.node.files_only_steps import FilesOnlySteps
 from ranksnap.node.handle import Handle
+from ranksnap.node.job_files import steps as job_files
 from ranksnap.node.job_folder import JobFolder, departure_event
 from ranksnap.node.keeper_protocol import (
     Census,
@@ -89,6 +90,7 @@ class Keeper:
             self._restore.expect(orders.restore)
         elif orders.launch and orders.caller and self._handle:
             job.belong_to(orders.launch, orders.caller)
+            job_files.begin(job, orders.stay.job)
             start_command(job)
             self._handle.take_streams(job)
             self._handle.attach(job, orders.warning)
@@ -109,6 +111,7 @@ class Keeper:
         reason, exit_code = job.departure
         paused = self._checkpoint.held() if exit_code and self._lease.holding else ()
         with self._lease.last_turn(_PATIENCE_SECONDS):
+            job.namespaces.creations.settle(job.pids())
             job.remove()
             self._checkpoint.unpin()
         self._lease.end_pause()

@@ -15,6 +15,7 @@ from typing import Any
 from ranksnap.model.errors import StepError
 from ranksnap.node import cgroups, processes, seccomp, syscalls, wire
 from ranksnap.node.caller import Caller, opened_mounts
+from ranksnap.node.job_files.creations import Creations
 
 
 class Namespaces:
@@ -31,6 +32,7 @@ class Namespaces:
         self._on_exit = on_exit
         self._replies: SimpleQueue[dict[str, Any]] = SimpleQueue()
         self._closed = False
+        self.creations = Creations(lambda fd: self._ask({"verb": "record"}, [fd]))
         syscalls.prctl(syscalls.PR_SET_CHILD_SUBREAPER, 1)  # so that `close` can wait for init
         self._socket, theirs = socket.socketpair()
         with theirs, opened_mounts(caller) as mounts:

@@ -6,9 +6,10 @@ from contextlib import suppress
 from ranksnap.model.errors import StepError
 from ranksnap.model.process import Process
 from ranksnap.model.steps import Attempt, Done, IdTables, Nothing, Placement, Revived
-from ranksnap.node import included, processes, reopened, shm, tcp
+from ranksnap.node import processes, reopened, shm, tcp
 from ranksnap.node.criu_images import CriuImages
 from ranksnap.node.image import Image, SavedJob
+from ranksnap.node.job_files import steps as job_files
 from ranksnap.node.launch import start_command
 from ranksnap.node.lease import Lease
 from ranksnap.node.workload import Workload
@@ -19,6 +20,7 @@ class RestoreSteps:
         self._job = job
         self._lease = lease
         self._saved: SavedJob
+        self._images: CriuImages
         self._gpu_map: dict[str, str] = {}
         self._held: list[Process] = []
         """The processes that cannot have come to their own end before the release."""
@@ -34,18 +36,18 @@ class RestoreSteps:
         job, image = self._job, Image.of(attempt)
         self._saved, self._gpu_map = image.read(), placement.gpu_map
         self._settle_in()
+        warnings = job_files.restore(job, attempt, placement.image.footprint)
         if self._saved.footprint.files_only:
-            included.load(job, image.included)
             return Done(note="files only")
-        images = CriuImages(job.tools, image.criu)
+        self._images = images = CriuImages(job.tools, image.criu)
         images.prepare(placement.addresses, set(placement.outside))
         shm.load(job.namespaces.root, image.shm)
-        included.load(job, image.included)
         sockets = images.sockets()
         tcp.wait_until_free(s.local for s in sockets if s.peer is None)
         job.network.take(sockets)
         closed = len(placement.outside)
-        return Done(note=f"closed {closed} connections that led outside the job" if closed else "")
+        note = f"closed {closed} connections that led outside the job" if closed else ""
+        return Done(note=note, warnings=warnings)
 
     def _settle_in(self) -> None:
         self._job.belong_to(self._saved.launch, self._saved.caller)
@@ -57,9 +59,10 @@ class RestoreSteps:
         streams = job.streams.replacing(saved.streams)
         job.criu().restore(Image.of(attempt).criu, saved.threads, streams, job.caller)
         job.streams.begin()
+        self._demand_rights(job.pids())
         ranks = job.processes()
-        reopened.demand_rights(job.namespaces.root, ranks, job.caller)
         job.stopped = [rank.pid for rank in ranks if rank.job_pid in saved.running]
+        self._images.repair(ranks)
         for rank in ranks:
             self._pin(rank.pid)
         # The driver and the verbs library work on the ranks' own threads. Other jobs stay stopped.
@@ -70,6 +73,11 @@ class RestoreSteps:
         if saved.footprint.gpu.ranks:
             job.gpus.restore(ranks, self._gpu_map, job.staging(Image.of(attempt)))
         return Revived(table=job.verbs.rebuild(ranks), gpus=self._gpus())
+
+    def _demand_rights(self, pids: list[int]) -> None:
+        job = self._job
+        ranks = list(filter(None, (processes.describe(pid, job.node) for pid in pids)))
+        reopened.demand_rights(job.namespaces.root, ranks, job.caller, job.criu().log)
 
     def _pin(self, pid: int) -> None:
         """Each thread gets its old CPUs, unless a scheduler has given the job others."""
