@@ -54,7 +54,8 @@ def _held(pid: int) -> Iterator[tuple[str, int, int, int]]:
         path, found = os.readlink(link := f"/proc/{pid}/{name}"), os.stat(link)
         # What CRIU has made anew: removed files, shared memory, pipes and sockets.
         removed = path.endswith(_DELETED) and (path.startswith(_MEMORY) or not found.st_nlink)
-        if removed or not path.startswith("/"):
+        # "/" is the job's root, or CRIU's own detached /proc.
+        if removed or path == "/" or not path.startswith("/"):
             continue
         opened = 0 if name == "cwd" else os.lstat(link).st_mode
         mode = (os.R_OK if opened & stat.S_IRUSR else 0) | (os.W_OK if opened & stat.S_IWUSR else 0)
