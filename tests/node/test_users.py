@@ -26,10 +26,13 @@ os.setgroups([5]); os.setgid(int(sys.argv[1])); os.setuid(int(sys.argv[1]))
 
 class UsersJob(LabJob):
     def as_user(self, uid, code, **options):
-        return self.cluster.exec("n1", "python3", "-c", _BECOME + code, uid, cwd=self.folder, **options)
+        command = ["env", "-C", self.inside, "python3", "-c", _BECOME + code, uid]
+        return self.cluster.exec("n1", *command, **options)
 
-    def start(self, before, after):
-        self.folder = Path(tempfile.mkdtemp(prefix="ranksnap-user-"))
+    def start(self, before, after, tmp="/tmp"):
+        """`tmp` is where this process finds the node's /tmp."""
+        self.folder = Path(tempfile.mkdtemp(prefix="ranksnap-user-", dir=tmp))
+        self.inside = f"/tmp/{self.folder.name}"
         os.chown(self.folder, USER, USER)
         self.folder.chmod(0o755)
         script = f"{before}\n: > ready; until [ -e go ]; do sleep 0.1; done\n{after}"

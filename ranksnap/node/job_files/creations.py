@@ -39,10 +39,10 @@ class Creations:
 
     def watch(self, folder: str, inside: int, *, late: bool) -> None:
         """`inside` is on the folder's mount. `late` means that the job has been running."""
-        reply = self._ask({"verb": "watch", "folder": folder}, [inside])
+        reply = self._ask({"verb": "watch", "folder": folder, "late": late}, [inside])
         if error := reply.get("error"):
             self.folders[folder] = f"fanotify cannot watch its file system ({error})"
-        elif late and not reply["from the start"]:
+        elif not reply["from the start"]:
             self.folders[folder] = "no variable of `ranksnap run` named it"
         else:
             self.folders[folder] = None

@@ -87,20 +87,22 @@ def _opened(flags: int) -> Role:
 
 
 def _of_socket(root: JobRoot, entry: Any) -> Iterator[tuple[str, Role]]:
+    role: Role = "bound"
+    if entry.uflags & _OUTSIDE_THE_JOB:
+        role = "peer"
+    elif entry.deleted or (entry.type != socket.SOCK_DGRAM and entry.state == _ESTABLISHED):
+        role = "named"
     if name := os.fsdecode(entry.name.partition(b"\0")[0]):
-        path = _socket_path(root, os.fsdecode(entry.name_dir) or "/", name)
-        if entry.uflags & _OUTSIDE_THE_JOB:
-            yield path, "peer"
-        elif entry.deleted or (entry.type != socket.SOCK_DGRAM and entry.state == _ESTABLISHED):
-            yield path, "named"
-        else:
-            yield path, "bound"
+        yield from _socket_paths(root, os.path.join("/", os.fsdecode(entry.name_dir), name), role)
 
 
-def _socket_path(root: JobRoot, start: str, name: str) -> str:
-    """A socket keeps its name as the program wrote it."""
-    folder, last = os.path.split(path := os.path.join(start, name))
-    return path if path.startswith(_NOT_FILES) else os.path.join(root.resolve(folder), last)
+def _socket_paths(root: JobRoot, name: str, role: Role) -> Iterator[tuple[str, Role]]:
+    """A socket keeps its name as the program wrote it, links and all, and CRIU binds it by that."""
+    if not name.startswith(_NOT_FILES):
+        folder, last = os.path.split(name)
+        yield (path := os.path.join(root.resolve(folder), last)), role
+        if role == "bound" and path != os.path.normpath(name):
+            yield name, "named"
 
 
 def _of_process(root: JobRoot, pid: int, sockets: dict[int, str]) -> Iterator[tuple[str, Role]]:
@@ -117,7 +119,7 @@ def _of_process(root: JobRoot, pid: int, sockets: dict[int, str]) -> Iterator[tu
         elif link == "anon_inode:inotify":
             pairs += _watched(root, pid, fd)
         elif link.startswith("socket:[") and (name := sockets.get(int(link[8:-1]), "@"))[0] != "@":
-            pairs.append((_socket_path(root, working, name), "bound"))
+            pairs += _socket_paths(root, os.path.join(working, name), "bound")
     yield from (pair for pair in pairs if not pair[0].endswith(_DELETED))
 
 

@@ -6,6 +6,7 @@ Any other file is left as it is: the job can use it if it is alike, and otherwis
 
 import os
 import stat
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -19,6 +20,7 @@ from ranksnap.node.job_files.root import Found
 from ranksnap.node.job_files.temporary import is_private
 
 _MAY_GROW = ("closed", "read", "written")
+_STAMP_SECONDS = 1.0
 _SHARED_CACHE = "/torchinductor_"
 """All of a user's jobs fill this one folder, and files of one name in it stand for the same thing."""
 
@@ -47,6 +49,7 @@ class Homecoming:
         self._files = files
         self._part = part
         self._begins = begins
+        self._began = time.time()
         self._in_place = False
         """The job's working folder here is the very one that was saved."""
         if working := min((file for file in files if file.working), key=lambda f: len(f.path), default=None):
@@ -80,21 +83,36 @@ class Homecoming:
 
     def plan(self, file: OpenFile, found: Found) -> Plan:
         check, now, made = self._check, found.stat, file.carried == "made"
-        same, stamp = found.identity == file.identity, stamps.read(found.fd)
-        stamped = bool(stamp and (stamp.job, stamp.uid) == (self._job, self._root.owner.uid))
-        own = (same and made) or stamped or is_private(self._root, found)
+        same = found.identity == file.identity
+        own = (same and made) or self._is_stamped(found) or is_private(self._root, found)
         same_kind = stat.S_IFMT(now.st_mode) == stat.S_IFMT(file.mode or 0)
         if own and same_kind and made and not (stat.S_ISREG(now.st_mode) or stat.S_ISLNK(now.st_mode)):
             return Plan.KEEP
         if (same and not made) or (file.working and (same or self._in_place)):
             check.compare(file, found)
         elif own and not stat.S_ISDIR(now.st_mode):
+            stamp = stamps.read(found.fd)
             return self._plan_for_own(file, found, same or bool(stamp and stamp.part == self._part))
         elif same_kind and self._can_stand_in(file, found):
             check.compare(file, found, contents=not self._begins)
-        else:
+        elif self._begins or not self._may_be_the_running_jobs(found):
             check.in_the_way(file)
         return Plan.LEAVE
+
+    def _is_stamped(self, found: Found) -> bool:
+        stamp = stamps.read(found.fd)
+        return bool(stamp and stamp.is_of_job(stamps.Stamp(self._job, self._root.owner.uid, "")))
+
+    def _may_be_the_running_jobs(self, found: Found) -> bool:
+        """A job that still runs may have put it there a moment ago, and its init has yet to stamp it."""
+        if self._root.owner.uid not in (0, found.stat.st_uid):
+            return False
+        deadline = min(found.stat.st_ctime, self._began + _STAMP_SECONDS) + _STAMP_SECONDS
+        while not self._is_stamped(found) and os.fstat(found.fd).st_nlink:
+            if time.time() > deadline:
+                return False
+            time.sleep(_STAMP_SECONDS / 20)
+        return True
 
     def _plan_for_own(self, file: OpenFile, found: Found, went_on: bool) -> Plan:
         """`went_on` means that it is this part's, and not a namesake from another node of the job."""

@@ -145,7 +145,7 @@ class PutBack:
                 raise PermissionError(errno.EPERM, "someone else has changed its folder")
             if kind == stat.S_IFREG:
                 self._archive.extract(self._root, entry, made.fd)
-            stamps.put(made.fd, self._creations.stamp)
+            stamps.put(made.fd, self._creations.stamp._replace(made=file.carried == "made"))
             with self._root.as_user():
                 for uid, gid in ((-1, entry.gid), (file.uid or 0, -1)):
                     with suppress(PermissionError):  # the copy of another user's file is the job's

@@ -42,9 +42,10 @@ class Recorder:
     def __init__(self) -> None:
         self._keeper: socket.socket | None = None
         self._group: int | None = None
+        self._fault: str | None = None
         self._rest_until = 0.0
         self._folders: dict[str, tuple[bytes, int]] = {}
-        self._marked: set[bytes] = set()
+        self._whole: set[bytes] = set()
         self._record: dict[_Place, str] = {}
         self._prune_above = _PRUNE_ABOVE
         self._stamp: stamps.Stamp | None = None
@@ -61,12 +62,20 @@ class Recorder:
             group = [self._group] if self._group is not None and rest <= 0 else []
             keeper = [self._keeper.fileno()] if self._keeper else []
             ready = select.select([*fds, *group, *keeper], [], [], rest if rest > 0 else None)[0]
-            if group and group[0] in ready and not self._read_batch():
-                self._rest_until = time.monotonic() + _REST_SECONDS  # so as to wake once for many events
+            if group and group[0] in ready:
+                self._take_events(group[0])
             if self._keeper and keeper[0] in ready:
                 self._answer(self._keeper)
             if theirs := [fd for fd in fds if fd in ready]:
                 return theirs
+
+    def _take_events(self, group: int) -> None:
+        try:
+            if not self._read_batch():
+                self._rest_until = time.monotonic() + _REST_SECONDS  # so as to wake once for many events
+        except Exception as error:  # init's end would be the job's
+            self._group, self._fault = None, repr(error)
+            os.close(group)
 
     def _answer(self, keeper: socket.socket) -> None:
         if not (frame := wire.receive(keeper, with_fds=True)):
@@ -74,8 +83,8 @@ class Recorder:
             return
         try:
             reply = self._obey(frame.json(), frame.fds)
-        except OSError as error:  # init's end would be the job's
-            reply = {"error": error.strerror}
+        except Exception as error:
+            reply = {"error": getattr(error, "strerror", None) or repr(error)}
         finally:
             for fd in frame.fds:
                 os.close(fd)
@@ -86,7 +95,9 @@ class Recorder:
         self._catch_up()
         match order["verb"]:
             case "watch":
-                return {"from the start": self._watch(order["folder"], fds[0])}
+                return {"from the start": self._watch(order["folder"], fds[0], order["late"])}
+            case "list" if self._fault:
+                return {"error": self._fault}
             case "list":
                 return {"names": [(path, self._record[place]) for place, path in self._existing()]}
             case "saved":
@@ -98,8 +109,8 @@ class Recorder:
                     self._record[bytes.fromhex(folder), os.fsencode(name)] = how
         return {}
 
-    def _watch(self, folder: str, inside: int) -> bool:
-        """Whether the record of its file system already covered it."""
+    def _watch(self, folder: str, inside: int, late: bool) -> bool:
+        """Whether the record of its file system covers all of the job's life."""
         if self._group is None:
             self._group = calls.fanotify_init(
                 _CLOEXEC | _NONBLOCK | _UNLIMITED_QUEUE | _REPORT_FOLDER_AND_NAME
@@ -113,9 +124,9 @@ class Recorder:
             os.close(fd)
             raise
         self._folders[folder] = file_system, fd
-        known = file_system in self._marked
-        self._marked.add(file_system)
-        return known
+        if not late:
+            self._whole.add(file_system)
+        return file_system in self._whole
 
     def _catch_up(self) -> None:
         """With what is queued now. Others may add to the queue for ever."""
@@ -167,7 +178,7 @@ class Recorder:
         """Forgets what is gone, and what the job made elsewhere on those file systems."""
         self._record = {place: self._record[place] for place, _ in self._existing()}
         self._prune_above = max(_PRUNE_ABOVE, 2 * len(self._record))
-        self._marked.clear()
+        self._whole.clear()
 
     def _existing(self) -> Iterator[tuple[_Place, str]]:
         by_folder: dict[bytes, list[bytes]] = {}

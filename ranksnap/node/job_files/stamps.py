@@ -16,20 +16,25 @@ class Stamp(NamedTuple):
     uid: int
     part: str
     """Which of the job's nodes. It stays the same when that part of the job moves."""
+    made: bool = True
+    """Or else the job found the file there, and wrote to it, or was given this copy of it."""
+
+    def is_of_job(self, other: "Stamp") -> bool:
+        return (self.job, self.uid) == (other.job, other.uid)
 
 
 def read(fd: int) -> Stamp | None:
     with suppress(OSError, ValueError):
-        job, uid, part, inode = os.getxattr(f"/proc/self/fd/{fd}", _ATTRIBUTE).decode().split()
+        job, uid, part, made, inode = os.getxattr(f"/proc/self/fd/{fd}", _ATTRIBUTE).decode().split()
         if int(inode) == os.fstat(fd).st_ino:
-            return Stamp(job, int(uid), part)
+            return Stamp(job, int(uid), part, made == "True")
     return None
 
 
 def put(fd: int, stamp: Stamp) -> None:
     """A file that has the job's stamp is left as it is, since a new one would change its ctime."""
     found, old = os.fstat(fd), read(fd)
-    if stamp.uid in (0, found.st_uid) and not (old and old[:2] == stamp[:2]):
+    if stamp.uid in (0, found.st_uid) and not (old and old.is_of_job(stamp) and old.made >= stamp.made):
         with suppress(OSError):  # without it, a restore refuses the file rather than replace it
             os.setxattr(
                 f"/proc/self/fd/{fd}", _ATTRIBUTE, " ".join(map(str, (*stamp, found.st_ino))).encode()

@@ -47,7 +47,7 @@ def survey(job: Workload, attempt: Attempt, footprint: Footprint, size: int) -> 
         found = Survey(root, folders, paths, attempt.limits.temporary_mib)
         found.take_made()
         found.take_held(held.by_processes(root, job.pids()))
-    problems = [*found.excess(job.node), *_denials(found, job.node)]
+    problems = list(found.problems(job.node))
     need, free = (
         found.bytes + footprint.memory_bytes + footprint.gpu.bytes,
         shutil.disk_usage(Image.home()).free,
@@ -63,6 +63,8 @@ def survey(job: Workload, attempt: Attempt, footprint: Footprint, size: int) -> 
     digests.forget_old()
     files = listed(found.needed, found.carried.values())
     files = _with_digests(root, files, [file for file in files if file.role == "mapped"], _HASHING_SECONDS)
+    # A migration checks its targets with these, while the job goes on writing.
+    files = tuple(f.model_copy(update={"spread": None}) if f.role == "shared" else f for f in files)
     whole = footprint.model_copy(update={"files": files, "owner": root.owner, "job": attempt.job})
     return whole, [f"on {job.node}, {warning}" for warning in folders.warnings] + warnings
 
@@ -99,7 +101,7 @@ class Saving(ExitStack):
             found = self._made.result()
             found.take_held(held.by_image(self._root, CriuImages(job.tools, self._image.criu)))
             missing = (f"{path}, which the job holds, is gone from {job.node}" for path in found.missing)
-            if problems := [*found.excess(job.node), *_denials(found, job.node), *missing]:
+            if problems := [*found.problems(job.node), *missing]:
                 raise StepError(problems[0])
             saved = SavedFiles(
                 needed=tuple(found.needed),
@@ -162,14 +164,6 @@ def _temporary(job: Workload, root: JobRoot, paths: Sequence[str]) -> Temporary:
     creations = job.namespaces.creations
     temporary.watch(root, creations, temporary.named_by(map(processes.environment, job.pids())), late=True)
     return Temporary(root, creations, paths)
-
-
-def _denials(found: Survey, node: str) -> list[str]:
-    return [
-        f"the job holds {path} on {node}, which its user may not open by that name, as a restore must. "
-        "Close the file, or give the user the right."
-        for path in found.denied
-    ]
 
 
 def _few(files: Iterable[OpenFile]) -> list[OpenFile]:

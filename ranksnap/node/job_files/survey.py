@@ -1,5 +1,6 @@
 """One pass over a job's files: which travel, which a target must have, and whether that can be."""
 
+import errno
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -36,7 +37,8 @@ class Survey:
         self.carried: dict[str, OpenFile] = {}
         self.needed: list[OpenFile] = []
         self.missing: list[str] = []
-        self.denied: list[str] = []
+        self._denied: list[str] = []
+        self._linked: list[str] = []
 
     def take_made(self) -> None:
         for path in self._temporary.record:
@@ -50,7 +52,17 @@ class Survey:
             if folder not in self.carried:
                 self._carry(folder, {"closed"})
 
-    def excess(self, node: str) -> Iterator[str]:
+    def problems(self, node: str) -> Iterator[str]:
+        for path in self._denied:
+            yield (
+                f"the job holds {path} on {node}, which its user may not open by that name, as a restore "
+                "must. Close the file, or give the user the right."
+            )
+        for path in self._linked:
+            yield (
+                f"the job has bound a socket to {path} on {node}, through a symbolic link, and a restore "
+                "follows links only for root. Give the program the folder's own path."
+            )
         if self.bytes > self._limit:
             largest = sorted(self.carried.values(), key=lambda file: -_stored(file))[:_MOST_NAMED]
             named = ", ".join(f"{file.path} ({_mib(_stored(file))})" for file in largest if file.size)
@@ -88,14 +100,17 @@ class Survey:
                 allowed = root.permits(found, ACCESS.get(file.role, os.F_OK))
         except PermissionError:
             file, allowed = bare(path, roles & {*SOCKETS, "peer"} or {"folder"}), False
-        except OSError:
+        except OSError as error:
             if not roles <= {*SOCKETS, "peer"}:
                 self.missing.append(shown(path))
+                return
+            if error.errno == errno.ELOOP:
+                self._linked += [shown(path)] if root.owner.uid or root.owner.container else []
                 return
             file, allowed = bare(path, {"named"}), True
         self.needed.append(file)
         if not allowed and root.owner.uid:
-            self.denied.append(file.path)
+            self._denied.append(file.path)
 
 
 def listed(needed: Iterable[OpenFile], carried: Iterable[OpenFile]) -> tuple[OpenFile, ...]:

@@ -3,6 +3,7 @@
 Such a folder is the node's own. One on a shared file system is not, and nor is a mount inside one.
 """
 
+import errno
 import os
 import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,6 +20,7 @@ from ranksnap.node.job_files.root import Found, JobRoot, is_within
 _USUAL = ("/tmp", "/var/tmp", "/usr/tmp")
 _VARIABLES = ("TMPDIR", "TEMP", "TMP", "TEMPDIR", "SLURM_TMPDIR")
 _NEVER = ("/dev", "/proc", "/sys")
+_NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EXDEV)
 _MOST_FOLDERS = 256
 _OVERLAY = 0x794C7630
 _LOCAL = {
@@ -82,15 +84,15 @@ class Temporary(ExitStack):
         try:
             found = self._find(path, folder)
         except OSError as error:
-            if isinstance(error, PermissionError) and roles == {"closed"}:
-                self.warnings.append(f"{shown(path)} is not saved, since the job's user cannot reach it.")
+            if error.errno not in _NOT_THERE and roles == {"closed"}:
+                self.warnings.append(f"{shown(path)}, which the job made, is not saved: {error.strerror}.")
             return None
         with ExitStack() as stack:
             stack.enter_context(found)
             if not (how := self._why(path, roles, found)):
                 return None
             if how == "made" or (found.stat.st_uid == self._root.owner.uid and self._written(path, roles)):
-                stamps.put(found.fd, self._creations.stamp)
+                stamps.put(found.fd, self._creations.stamp._replace(made=how == "made"))
                 found.stat = os.fstat(found.fd)
             working = self._creations.working
             in_working = len(working) > len(folder) and is_within(path, [working])
@@ -122,6 +124,8 @@ class Temporary(ExitStack):
             return None
         if noted == recorder.MADE:
             return "made"
+        if (stamp := stamps.read(found.fd)) and stamp.made and stamp.is_of_job(self._creations.stamp):
+            return "made"  # by an earlier copy of the job, or by its part on a node that shares the folder
         if noted == recorder.OPENED_TO_WRITE and roles == {"closed"}:
             wrote = now.st_mtime_ns >= self._creations.since and now.st_uid == self._root.owner.uid
             return "used" if wrote else None
