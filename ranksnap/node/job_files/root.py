@@ -69,6 +69,19 @@ class Found:
         return str(self.stat.st_ino)
 
 
+def leads_to(root: Path, path: str, held: os.stat_result) -> bool:
+    """Whether the path names a file that the job already holds, which tells its user nothing new."""
+    with (
+        suppress(OSError),
+        Found(os.open(root, os.O_PATH)) as top,
+        Found(
+            calls.open_at(top.fd, path, os.O_PATH | os.O_NOFOLLOW, calls.IN_ROOT | calls.NO_LINKS)
+        ) as found,
+    ):
+        return os.path.samestat(found.stat, held)
+    return False
+
+
 class JobRoot:
     def __init__(self, root: Path, owner: Owner) -> None:
         self.owner = owner
