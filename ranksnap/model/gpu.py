@@ -38,6 +38,7 @@ class GpuUse(Record):
     capture: Capture | None = None
     problems: tuple[str, ...] = ()
     """Reasons to refuse a checkpoint, each with its remedy."""
+    warnings: tuple[str, ...] = ()
 
 
 def supports(driver: str | None, feature: Feature) -> bool:

@@ -6,6 +6,8 @@ from ranksnap.node.workload import Workload
 
 def start_command(job: Workload) -> None:
     libraries = shm.furnish(job.namespaces.root, job.tools)
+    if any(library.name == gpu.GATE_LIBRARY for library in libraries):
+        job.gate.expect()
     env = {**gpu.job_environment(), **rdma.job_environment(), **job.launch.env}
     env["RANKSNAP_CONTROL"] = str(shm.CONTROL)
     preloaded = [*env.get("LD_PRELOAD", "").split(":"), *map(str, libraries)]

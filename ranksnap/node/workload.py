@@ -13,7 +13,7 @@ from ranksnap.node import processes, shm, tcp
 from ranksnap.node.caller import Caller
 from ranksnap.node.collectives import Cut
 from ranksnap.node.criu import Criu
-from ranksnap.node.gpu import Gpus, Staging
+from ranksnap.node.gpu import Gate, Gpus, Staging
 from ranksnap.node.hooks import Hooks
 from ranksnap.node.image import Image
 from ranksnap.node.job_folder import JobFolder
@@ -45,7 +45,8 @@ class Workload:
             caller, lambda code: self.end("lost" if code is None else "exited", code)
         )
         self._control = control = shm.seen_from(self.namespaces.root, shm.CONTROL)
-        self.gpus = Gpus(tools, gpu_call_seconds)
+        self.gate = Gate(control)
+        self.gpus = Gpus(tools, gpu_call_seconds, self.gate)
         self.verbs = Verbs(control)
         self.cut = Cut(control)
         self.hooks = Hooks(control)

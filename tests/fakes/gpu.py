@@ -21,6 +21,7 @@ Fault = Literal["fail", "hang", "timeout", "kill", "break"]
 GPUS = tuple(f"GPU-{digit * 8}-0123-4567-89ab-cdef01234567" for digit in "1234")
 
 _SOURCES = Path(__file__).with_name("nvidia")
+_DRIVER = ["device.c", "checkpoint.c", "node.c", "lookup.c", "sharing.c"]
 _MAILBOX_ADDRESS = 0x200000000000
 _MAILBOX = struct.Struct("8sQii512s48s")
 _STATES = ("running", "locked", "checkpointed", "failed")
@@ -44,7 +45,7 @@ def _build() -> Path:
     with tempfile.TemporaryDirectory() as scratch:
         shared = ["-shared", "-fPIC", "-Wl,-rpath,$ORIGIN"]
         for output, sources, flags in (
-            ("libcuda.so.1", ["device.c", "checkpoint.c", "node.c"], shared),
+            ("libcuda.so.1", _DRIVER, [*shared, "-Wl,-Bsymbolic,--default-symver"]),
             ("cuda-checkpoint", ["cuda_checkpoint.c"], ["libcuda.so.1"]),
             ("libnccl.so.2", ["nccl.c"], [*shared, "libcuda.so.1"]),
             ("libframework.so", ["framework.c"], [*shared, "libnccl.so.2"]),

@@ -27,6 +27,13 @@ def ranks(tmp_path, fake):
     started.close()
 
 
+@pytest.fixture
+def gpus(fake, ranks):
+    """The fake driver's, in a job that was started with the gate."""
+    ranks.gate.expect()
+    return Gpus(fake.tools, gate=ranks.gate)
+
+
 @pytest.fixture(
     params=[
         "fake cuda-checkpoint",
@@ -43,5 +50,5 @@ def node(request, tmp_path, tools):
         fake = FakeGpu(tmp_path / "tools", binary=capture == "cuda-checkpoint")
         folder, environment = fake.tools, fake.job_environment
     started = Ranks(tmp_path, tools, environment)
-    yield Node(Gpus(folder), started, capture)
+    yield Node(Gpus(folder, gate=started.gate), started, capture)
     started.close()

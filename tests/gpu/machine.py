@@ -1,6 +1,7 @@
 """One machine under `ranksnap up`, with a fake or a real GPU, and the jobs that run on it."""
 
 import functools
+import os
 import secrets
 import shlex
 import shutil
@@ -10,6 +11,7 @@ import sys
 from pathlib import Path
 
 from ranksnap.node.gpu.driver import Driver
+from ranksnap.node.processes import read
 from tests.cluster import Cluster, wait_until
 from tests.fakes.gpu import FakeGpu
 from tests.gpu.ranks import JOBS, Progress
@@ -40,8 +42,19 @@ class Machine:
         self.cluster = Cluster(folder / "home", tools=folder / "tools", lease_seconds=4, gpu_lock_seconds=4)
 
     def gpu_users(self) -> dict[int, int]:
-        """Bytes of GPU memory, by pid."""
-        return {pid: size for gpu in self.driver.inventory().gpus for pid, size in gpu.users.items()}
+        """Bytes of GPU memory, by pid. Other tests may be using the GPU too."""
+        users = {pid: size for gpu in self.driver.inventory().gpus for pid, size in gpu.users.items()}
+        return {pid: size for pid, size in users.items() if bytes(self.folder) in read(pid, "cmdline")}
+
+    def repeating_job(self, script: str) -> "Job":
+        """One of those on gpu_repeats.py. It must end with the results of a run outside ranksnap."""
+        job, reference = Job(self, 1), Job(self, 1)
+        (reference.folder / "stop").touch()
+        command = [sys.executable, JOBS / script, reference.folder]
+        subprocess.run(command, env=os.environ | self.environment, check=True, timeout=300)
+        job.losses = reference.read_losses()
+        job.start_each([JOBS / script, job.folder])
+        return job
 
     def gpu_job(self, ranks=2, backend="gloo", workers=0, wrapper=()) -> "Job":
         """PyTorch training on a real GPU, and ranks that check their own memory on the fake one."""

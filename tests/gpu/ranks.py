@@ -8,11 +8,21 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
+
 from ranksnap.model import cut
+from ranksnap.model.errors import RankLost
 from ranksnap.model.process import Process
+from ranksnap.node.gpu import Gate
 from tests.cluster import wait_until
 
 JOBS = Path(__file__).parents[1] / "jobs"
+
+each_driver = pytest.mark.parametrize(
+    "node",
+    ["fake cuda-checkpoint", pytest.param("real cuda-checkpoint", marks=pytest.mark.gpu)],
+    indirect=True,
+)
 
 
 def agree(holder, nodes, seconds=30):
@@ -26,6 +36,14 @@ def agree(holder, nodes, seconds=30):
             peers = [cut.lagging(reports)]
 
 
+def round_trip(gpus, processes):
+    """Through all four states."""
+    if not gpus.lock(processes, 20) == gpus.checkpoint(processes) == tuple(p.job_pid for p in processes):
+        raise RankLost("a rank has no CUDA context")
+    gpus.restore(processes, {})
+    gpus.unlock(processes)
+
+
 class Progress:
     """The step counts that a job's ranks keep in their folder."""
 
@@ -35,6 +53,12 @@ class Progress:
     def step(self, rank: int) -> int:
         file = self.folder / f"step.{rank}"
         return int(file.read_text()) if file.exists() else 0
+
+    def do(self, statements: str, rank: int = 0) -> None:
+        """Has a rank of gpu_puppet.py run them."""
+        (draft := self.folder / "orders").write_text(statements)
+        orders = draft.rename(self.folder / f"do.{rank}")
+        wait_until(lambda: not orders.exists(), f"rank {rank} to run {statements}", 30)
 
     def advance(self, rank: int, ended) -> None:
         goal = self.step(rank) + 2
@@ -47,6 +71,7 @@ class Ranks(Progress):
         # Not under `folder`, whose path may be too long for a socket.
         self._control = tempfile.TemporaryDirectory()
         self.control = Path(self._control.name)
+        self.gate = Gate(self.control)
         libraries = sorted(tools.glob("preload/*.so"))
         self._environment = {
             **os.environ,
@@ -56,9 +81,11 @@ class Ranks(Progress):
         }
         self.children: list[subprocess.Popen] = []
 
-    def start(self, job: str, count: int, *arguments, environment=lambda rank: {}) -> list[Process]:
+    def start(self, job: str | Path, count: int, *arguments, environment=lambda rank: {}) -> list[Process]:
+        """`job` is a script in `JOBS`, or the path of a program."""
         for rank in range(count):
-            command = [sys.executable, JOBS / job, self.folder, *map(str, arguments)]
+            program = [job] if isinstance(job, Path) else [sys.executable, JOBS / job]
+            command = [*program, self.folder, *map(str, arguments)]
             variables = {**self._environment, "RANK": str(rank), **environment(rank)}
             self.children.append(subprocess.Popen(command, env=variables))
         self.make_progress()

@@ -123,6 +123,61 @@ def test_the_job_outlives_an_agent_that_dies_while_its_gpus_are_held(machine):
 
 
 @on_fake
+def test_a_rank_that_polls_is_saved_and_restored_behind_its_gate(machine):
+    job = machine.repeating_job("gpu_polling.py")
+    stop_and_restore(machine, job)
+    job.finish()
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize(
+    ("machine", "script"),
+    [
+        ("fake", "gpu_polling.py"),
+        *(
+            pytest.param("real", script, marks=pytest.mark.gpu)
+            for script in ("gpu_polling.py", "gpu_jax.py", "torch_compiled.py")
+        ),
+    ],
+    indirect=["machine"],
+)
+def test_thirty_checkpoints_and_three_restores_change_no_result(machine, script):
+    job = machine.repeating_job(script)
+    for number in range(1, 31):
+        saved = job.ranksnap("checkpoint", *(["--stop"] if number % 10 == 0 else [])).json
+        print(script, number, saved["pause_seconds"], saved["warnings"], flush=True)
+        assert saved["state"] == "succeeded"
+        if number % 10 == 0:
+            assert wait_until(lambda: not machine.gpu_users(), "the GPU's memory to be freed")
+            job.ranksnap("restore")
+        job.make_progress()
+    job.finish()
+
+
+@on_both
+def test_a_rank_that_exports_a_handle_is_refused_and_runs_on_until_a_hook_releases_it(machine):
+    job = Job(machine, 1)
+    job.start_each([JOBS / "gpu_puppet.py", job.folder])
+    job.do("share = lambda: os.close(export(handles[-1])); handles = [create()]; share()")
+
+    def fails(state):
+        result = job.ranksnap("checkpoint", "--stop", check=False).json
+        assert result["state"] == state, result
+        assert "rank 0" in result["error"] and "NCCL_CUMEM_ENABLE=0" in result["error"]
+        job.make_progress()
+
+    fails("refused")
+    job.do("from ranksnap import hooks; hooks.on_checkpoint(device.join)")
+    fails("rolled_back")
+    job.do("hooks.on_checkpoint(lambda: call('cuMemRelease', handles.pop()))")
+    job.do("hooks.on_restore(lambda: (handles.append(create()), share()))")
+    stop_and_restore(machine, job)
+    job.do("assert len(handles) == 1")
+    job.finish()
+
+
+@on_fake
 def test_nccl_ranks_are_cut_stopped_and_restored(machine):
     job = Job(machine, 2)
     job.start_each([JOBS / "nccl_rank.py", job.folder, 2])

@@ -25,9 +25,10 @@
 
 #include "control.h"
 #include "copy.h"
-#include "imports.h"
+#include "loaded.h"
 
 #define VERSION 1
+#define LIBCUDA "libcuda.so.1"
 #define HUGE_PAGE ((size_t)2 << 20)
 #define MOST_REGIONS 64
 #define WRITABLE (PROT_READ | PROT_WRITE)
@@ -108,14 +109,14 @@ static void redirect(void)
 {
 	for (unsigned i = 0; i < COUNT(imports) && (!i || imports[0].theirs); i++)
 		if (!imports[i].theirs)
-			imports[i].theirs = redirect_import(imports[i].name, imports[i].ours);
+			imports[i].theirs = swap_import(LIBCUDA, imports[i].name, imports[i].ours);
 }
 
 static void stop_redirecting(void)
 {
 	for (unsigned i = 0; i < COUNT(imports); i++) {
 		if (imports[i].theirs)
-			redirect_import(imports[i].name, imports[i].theirs);
+			swap_import(LIBCUDA, imports[i].name, imports[i].theirs);
 		imports[i].theirs = NULL;
 	}
 }
@@ -245,6 +246,9 @@ static enum control_status handle(const char *verb, char *body, struct control_t
 	return !known ? CONTROL_UNKNOWN : error ? CONTROL_FAILED : CONTROL_OK;
 }
 
+/* Where the gate is loaded, the driver's threads begin in it. */
+extern void *ranksnap_gate_driver_thread(void *) __attribute__((weak, visibility("default")));
+
 /* The driver starts a thread when it is initialised. Until then this library does nothing. */
 __attribute__((visibility("default"))) int pthread_create(pthread_t *thread, const pthread_attr_t *attributes,
 							   void *(*start)(void *), void *argument)
@@ -253,7 +257,7 @@ __attribute__((visibility("default"))) int pthread_create(pthread_t *thread, con
 
 	if (!next)
 		next = dlsym(RTLD_NEXT, "pthread_create");
-	if (is_in_libcuda(start))
+	if (start == ranksnap_gate_driver_thread || is_in_library(start, LIBCUDA))
 		control_start("staging", VERSION, handle);
 	return next(thread, attributes, start, argument);
 }

@@ -8,6 +8,7 @@ from ranksnap.model.gpu import Gpu, GpuUse
 from ranksnap.model.process import Process
 from ranksnap.node.gpu import traces
 from ranksnap.node.gpu.driver import CallFailed, CallStuck, Driver, Inventory
+from ranksnap.node.gpu.gate import Gate, without_gate
 from ranksnap.node.gpu.parallel import on_each
 
 _INVENTORY_SECONDS = 60.0
@@ -32,7 +33,11 @@ def _inspect(driver: Driver) -> tuple[GpuUse, Inventory]:
 
 
 def survey(
-    driver: Driver, candidates: Sequence[Process], nccl_ranks: Collection[int], with_hooks: Collection[int]
+    driver: Driver,
+    gate: Gate | None,
+    candidates: Sequence[Process],
+    nccl_ranks: Collection[int],
+    with_hooks: Collection[int],
 ) -> GpuUse:
     """`candidates` are the processes that have the driver's library loaded."""
     if not candidates:
@@ -52,11 +57,23 @@ def survey(
     if not ranks:
         return GpuUse()
     problems = [reason for reasons in obstacles.values() for reason in reasons or ()]
-    problems += [
-        f"{p} has {memory}, which the driver cannot save. Do without, or release it in a hook (docs/hooks.md)"
-        for p in ranks
-        if p.job_pid not in with_hooks and (memory := traces.unsavable_memory(p))
-    ]
+    reachable = [p for p in ranks if not obstacles[p]]
+    reports = gate.survey(reachable) if gate else {}
+    ungated = [p for p in reachable if p not in reports and traces.alive(p)]
+    warnings = []
+    if gate and gate.expected:
+        problems += map(without_gate, ungated)
+    elif gate and ungated:
+        warnings.append(
+            f"{ungated[0]} has no gate on its CUDA calls, since an earlier release started it. A checkpoint "
+            "can crash a thread that polls the GPU, and shared GPU memory goes unseen. Restart the job soon"
+        )
+    for p in ranks:
+        if p in reports and (problem := reports[p].problem(hooks_to_come=p.job_pid in with_hooks)):
+            problems.append(problem)
+        elif p.job_pid not in with_hooks and (memory := traces.unsavable_memory(p)):
+            remedy = "Do without, or release it in a hook (docs/hooks.md)"
+            problems.append(f"{p} has {memory}, which the driver cannot save. {remedy}")
     problems += _shared_gpus(found, [p for p in ranks if p.job_pid in nccl_ranks])
     used = {p.job_pid: sum(gpu.users.get(p.pid, 0) for gpu in found.gpus) for p in ranks}
     return node.model_copy(
@@ -65,6 +82,7 @@ def survey(
             "bytes": sum(used.values()),
             "rank_bytes": used,
             "problems": tuple(problems),
+            "warnings": tuple(warnings),
         }
     )
 

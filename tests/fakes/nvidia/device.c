@@ -19,12 +19,13 @@ struct work { void (*function)(void *); void *argument; struct work *next; };
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static struct work *first, **last = &first;
-static bool locking;
+static bool locking, spoilt;
+static _Atomic uint64_t begun, finished;
 static size_t allocated;
 static char device_file[600], *host_copy;
-static int requests;
+static int requests, owner, own_device;
 
-/* Every call of the job's starts here, and so waits while the process is locked. */
+/* A call that starts here waits while the process is locked. */
 static void enter(void)
 {
 	pthread_mutex_lock(&mutex);
@@ -131,6 +132,7 @@ static void *run_stream(void *unused)
 		if (!(first = work->next))
 			last = &first;
 		free(work);
+		finished++;
 		pthread_cond_broadcast(&changed);
 	}
 	return unused;
@@ -147,6 +149,8 @@ int cuDevicePrimaryCtxRetain(void **context, int device)
 
 	if (!gpu_uuid(device, uuid))
 		return NO_DEVICE;
+	if (owner == getpid())
+		return *context = MAILBOX, device == own_device ? OK : INVALID_VALUE;
 	*context = mmap(MAILBOX, sizeof *MAILBOX, PROT_READ | PROT_WRITE,
 			MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0);
 	if (*context != MAILBOX || pipe2(ends, O_CLOEXEC))
@@ -165,11 +169,13 @@ int cuDevicePrimaryCtxRetain(void **context, int device)
 	pthread_create(&thread, NULL, serve, NULL);
 	pthread_create(&thread, NULL, run_stream, NULL);
 	pthread_sigmask(SIG_SETMASK, &old, NULL);
+	owner = getpid();
+	own_device = device;
 	MAILBOX->magic = MAGIC;
 	return OK;
 }
 
-int cuCtxSetCurrent(void *context) { return context == MAILBOX ? OK : INVALID_VALUE; }
+int cuCtxSetCurrent(void *context) { return !context || context == MAILBOX ? OK : INVALID_VALUE; }
 
 int cuMemAlloc_v2(char **pointer, size_t size)
 {
@@ -195,6 +201,7 @@ int cuLaunchHostFunc(void *stream, void (*function)(void *), void *argument)
 	*last = malloc(sizeof **last);
 	**last = (struct work){ function, argument, NULL };
 	last = &(*last)->next;
+	begun++;
 	return leave();
 }
 
@@ -205,3 +212,55 @@ int cuCtxSynchronize(void)
 		pthread_cond_wait(&changed, &mutex);
 	return leave();
 }
+
+int cuStreamSynchronize(void *stream) { return stream ? INVALID_VALUE : cuCtxSynchronize(); }
+
+int cuDeviceGetCount(int *count)
+{
+	char uuid[UUID_TEXT];
+	for (*count = 0; gpu_uuid(*count, uuid); ++*count)
+		;
+	return OK;
+}
+
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active)
+{
+	*flags = 0;
+	*active = owner == getpid() && device == own_device;
+	return OK;
+}
+
+int cuDevicePrimaryCtxRelease_v2(int device) { return device == own_device ? OK : INVALID_VALUE; }
+
+/* As in the real driver, a query does not wait for the lock, and faults once the GPU's memory is gone. */
+static int query(uint64_t awaited)
+{
+	(void)*(volatile char *)DEVICE;
+	return finished >= awaited ? OK : NOT_READY;
+}
+
+int cuStreamQuery(void *stream) { return stream ? INVALID_VALUE : query(begun); }
+
+int cuEventQuery(uint64_t *event) { return query(*event); }
+
+int cuEventCreate(uint64_t **event) { return (*event = calloc(1, sizeof **event)) ? OK : UNKNOWN; }
+
+int cuEventDestroy_v2(uint64_t *event) { return free(event), OK; }
+
+int cuEventRecord(uint64_t *event)
+{
+	enter();
+	*event = begun;
+	return leave();
+}
+
+/* Like any wait for the whole context, it spoils a capture. */
+int cuCtxRecordEvent(void *context, uint64_t *event)
+{
+	spoilt = true;
+	return context == MAILBOX ? cuEventRecord(event) : INVALID_VALUE;
+}
+
+int cuStreamBeginCapture_v2(void) { return spoilt = false, OK; }
+
+int cuStreamEndCapture(void) { return spoilt ? CAPTURE_INVALIDATED : OK; }

@@ -8,7 +8,7 @@
 #include <stdio.h>
 
 enum { OK = 0, INVALID_VALUE = 1, NOT_INITIALIZED = 3, NO_DEVICE = 100, OPERATING_SYSTEM = 304,
-       ILLEGAL_STATE = 401, NOT_READY = 600, UNKNOWN = 999 };
+       ILLEGAL_STATE = 401, NOT_FOUND = 500, NOT_READY = 600, CAPTURE_INVALIDATED = 901, UNKNOWN = 999 };
 enum { RUNNING, LOCKED, CHECKPOINTED, FAILED };
 enum { LOCK, CHECKPOINT, RESTORE, UNLOCK, BREAK };
 
@@ -43,6 +43,7 @@ bool read_mailbox(int pid, struct mailbox *copy);
 
 int cuInit(unsigned flags);
 int cuGetErrorString(int error, const char **text);
+int cuMemcpy(void *to, const void *from, size_t size);
 int cuLaunchHostFunc(void *stream, void (*function)(void *), void *argument);
 
 struct lock_args { unsigned timeout_ms; char reserved[60]; };

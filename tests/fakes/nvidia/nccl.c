@@ -3,6 +3,7 @@
 #include "fake.h"
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -132,4 +133,24 @@ int ncclRecv(void *out, size_t count, int type, int peer, struct comm *comm, voi
 	if (!out || count != 1 || type != 5 || stream)
 		return 4;
 	return enqueue((struct operation){ .kind = RECEIVE, .comm = comm, .peer = peer });
+}
+
+static _Atomic uint64_t proxy_steps;
+
+static void *run_proxy(void *unused)
+{
+	for (char byte = 0; !usleep(5000); proxy_steps++)
+		cuMemcpy(&byte, "", 1);
+	return unused;
+}
+
+static void await_proxy(void *steps) { wait_for(&proxy_steps, proxy_steps + (uintptr_t)steps); }
+
+/* Work that ends only after a proxy thread has made that many calls into the driver. */
+int ncclFakeProxiedWork(uintptr_t steps)
+{
+	static pthread_t proxy;
+	if (!proxy)
+		pthread_create(&proxy, NULL, run_proxy, NULL);
+	return cuLaunchHostFunc(NULL, await_proxy, (void *)steps);
 }

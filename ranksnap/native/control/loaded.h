@@ -1,0 +1,35 @@
+/* Reads and edits the dynamic sections of loaded libraries, without the dynamic linker's help. */
+#pragma once
+
+#include <stdbool.h>
+
+#pragma GCC visibility push(hidden)
+
+/* A function that a loaded library defines, or NULL. */
+void *loaded_function(const char *soname, const char *name);
+/* The same for libc. It calls no other library, so a sanitizer that is starting up may cause it. */
+void *libc_function(const char *name);
+/* A function that this library exports, or NULL. */
+void *own_function(const char *name);
+
+/* Takes no lock, unlike dladdr, and calls nothing that a sanitizer intercepts. */
+bool is_in_library(const void *address, const char *soname);
+/* Whether the address is in an executable segment of any loaded object. */
+bool is_code(const void *address);
+
+/* Points one library's calls of an imported function at another. False if it is not loaded. */
+bool redirect_import(const char *soname, const char *name, void *function);
+/* The same, and returns what they pointed at: NULL if there is no such import, or it cannot be changed. */
+void *swap_import(const char *soname, const char *name, void *function);
+
+/* Stores a pointer in a loaded object, also where that is read-only. */
+bool overwrite_pointer(void **place, void *value);
+
+/*
+ * Has the library at `address` export `replace(name, function)` for each of its functions. The loader
+ * gives that to every later look-up, and what other objects have already bound is changed to match.
+ * `replace` must give the same answer each time. False if something could not be written.
+ */
+bool replace_exports(const void *address, void *(*replace)(const char *name, void *function));
+
+#pragma GCC visibility pop

@@ -1,0 +1,2 @@
+NAME := gpu_gate
+include ../control/preload.mk

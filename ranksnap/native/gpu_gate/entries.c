@@ -1,0 +1,63 @@
+#include "entries.h"
+
+#include <string.h>
+
+#include "loaded.h"
+
+struct gate_entry gate_entries[MOST_ENTRIES];
+static atomic_uint entry_count;
+
+static const struct observer *const observers[] = { driver_observers, capture_observers, sharing_observers, NULL };
+
+/* These give the GPU no work. A thread that polls with them may be what a kernel is waiting for. */
+static const char *const guests[] = {
+	"cuCtxGetCurrent", "cuCtxGetDevice", "cuCtxPopCurrent", "cuCtxPushCurrent", "cuCtxSetCurrent",
+	"cuDevicePrimaryCtxGetState", "cuEventQuery", "cuPointerGetAttribute", "cuPointerGetAttributes",
+	"cuStreamIsCapturing", "cuStreamQuery", "cuThreadExchangeStreamCaptureMode", NULL,
+};
+
+static bool is_variant(const char *name, const char *base)
+{
+	const size_t length = strlen(base);
+
+	return !strncmp(name, base, length) && (!name[length] || name[length] == '_');
+}
+
+static struct gate_entry describe(const char *name, void *function)
+{
+	/* The CUDA runtime goes through private tables on its way to any call, a query included. */
+	struct gate_entry entry = { function, function, name ? strdup(name) : NULL, .guest = !name };
+
+	if (!name)
+		return entry;
+	for (const char *const *guest = guests; *guest; guest++)
+		entry.guest |= is_variant(name, *guest);
+	for (const struct observer *const *list = observers; *list; list++)
+		for (const struct observer *observer = *list; observer->name; observer++)
+			if (is_variant(name, observer->name))
+				entry.target = observer->function;
+	return entry;
+}
+
+/* It needs no lock: two threads that add one function at once make two entries, and either will do. */
+void *entry_thunk(const char *name, void *function)
+{
+	unsigned index;
+
+	if (!is_in_library(function, LIBCUDA))
+		return function;
+	for (index = 0; index < entry_count && index < MOST_ENTRIES; index++)
+		if (__atomic_load_n(&gate_entries[index].function, __ATOMIC_ACQUIRE) == function)
+			return (void *)gate_thunks[index];
+	if ((index = entry_count++) >= MOST_ENTRIES) {
+		gate_fault("the driver has more functions than it has room for");
+		return function;
+	}
+	const struct gate_entry entry = describe(name, function);
+
+	gate_entries[index].target = entry.target;
+	gate_entries[index].name = entry.name;
+	gate_entries[index].guest = entry.guest;
+	__atomic_store_n(&gate_entries[index].function, function, __ATOMIC_RELEASE);
+	return (void *)gate_thunks[index];
+}

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "gate.h"
+
+#define MOST_ENTRIES 8192 /* a driver has under 4000 functions, those in its private tables included */
+#define THUNK_BYTES 16
+
+#pragma GCC visibility push(hidden)
+
+extern struct gate_entry gate_entries[MOST_ENTRIES];
+extern const char gate_thunks[MOST_ENTRIES][THUNK_BYTES];
+
+extern const struct observer driver_observers[], capture_observers[], sharing_observers[];
+
+/* The thunk for a function of the driver's, which is the same each time. Any other address is returned as it is. */
+void *entry_thunk(const char *name, void *function);
+
+#pragma GCC visibility pop

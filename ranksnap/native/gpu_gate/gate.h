@@ -1,0 +1,98 @@
+/*
+ * A gate on every call into the CUDA driver. The driver's own lock lets some calls through, and they
+ * fault while the process is checkpointed.
+ *
+ *   driver.c    makes every address that the driver gives out that of a thunk
+ *   entries.c   has one entry and one thunk for each of the driver's functions
+ *   thunks.c    counts a thread in and out, around a function of any signature
+ *   gate.c      decides who may pass, and waits for those inside
+ *   captures.c  keeps the gate open while a stream is being captured
+ *   idle.c      waits for the work that is on the GPUs
+ *   sharing.c   keeps track of memory that is shared with other processes
+ *   requests.c  answers the keeper
+ *
+ * The invariant: once `gate_settle(CLOSED)` has returned true, and until `gate_open`, no thread but the
+ * driver's own is in the driver. A thread marks itself as inside and then reads the mode; the closer
+ * writes the mode and then reads the marks. So one of them sees the other.
+ */
+#pragma once
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "control.h"
+
+#define LIBCUDA "libcuda.so.1"
+#define EXPORT __attribute__((visibility("default")))
+
+#pragma GCC visibility push(hidden)
+
+enum mode {
+	OPEN,
+	DRAINING, /* only guests pass: calls without which the work on the GPU might never end */
+	CLOSED,
+};
+
+enum place {
+	OUTSIDE,
+	INSIDE,
+	GUEST,
+	EXEMPT, /* for good. The driver's threads do the checkpoint, and run the callbacks that a drain awaits */
+};
+
+/* thunks.c relies on the layout of both. */
+struct gate_entry {
+	void *target; /* where the thunk goes: an observer, or else `function` */
+	void *function;
+	const char *name; /* NULL in a private table */
+	bool guest;
+};
+
+struct thread {
+	_Atomic enum place place;
+	void *return_address;
+	uintptr_t saved_register;
+	_Atomic(const struct gate_entry *) entry; /* of the latest call */
+	_Atomic uint64_t calls;
+	struct thread *next;
+};
+
+extern _Atomic enum mode gate_mode;
+extern __thread struct thread *gate_self __attribute__((tls_model("initial-exec")));
+
+/*
+ * An observer stands in for the functions of one name, whatever their suffix (_v2, _ptsz), and runs
+ * inside the gate. Before any other call into the driver it takes the variant that was meant from
+ * DRIVER(itself). A list of observers ends with an empty one; entries.c names the lists.
+ */
+struct observer {
+	const char *name;
+	void *function;
+};
+
+#define DRIVER(observer) ((typeof(&observer))gate_self->entry->function)
+
+/* Once, before the first thunk is given out. */
+void gate_prepare(void);
+/* For a thunk whose thread is new, or which found the gate not open. Returns when the call may go on. */
+struct thread *gate_admit(const struct gate_entry *entry, const void *caller);
+/* The calling thread passes from now on, and nobody waits for it. */
+void gate_exempt_thread(void);
+/* While the sum of the changes is positive, every call passes and the gate does not settle. */
+void gate_prop_open(int change);
+
+/* Enters the mode, and waits for the calls that it would not admit. If time runs out, `why` says for what. */
+bool gate_settle(enum mode mode, int64_t deadline, struct control_text *why);
+void gate_open(void);
+
+/* Records that calls or shared memory may go unseen. Such a process is never checkpointed. */
+void gate_fault(const char *reason);
+/* Writes `calls COUNT`, and `fault REASON` if there is one. */
+void gate_report(struct control_text *answer);
+
+/* Milliseconds, on the clock of deadlines. */
+int64_t gate_now(void);
+void gate_nap(void);
+
+#pragma GCC visibility pop

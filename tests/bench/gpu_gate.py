@@ -1,0 +1,62 @@
+"""What the gate on CUDA calls costs a loop of small kernels. Needs a GPU, PyTorch and nvcc.
+
+Processes with and without the gate take turns on one processor, so that both meet the same noise.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+
+from ranksnap import paths
+from ranksnap.model.process import Process
+from ranksnap.node.gpu import GATE_LIBRARY, Gate
+from tests.gpu.ranks import JOBS
+
+TURNS = 25
+
+
+def compare(command, pairs, control):
+    gated = {"LD_PRELOAD": str(paths.tools() / "preload" / GATE_LIBRARY), "RANKSNAP_CONTROL": str(control)}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+
+    def turn(child):
+        print(file=child.stdin, flush=True)
+        return float(child.stdout.readline())
+
+    with ExitStack() as stack:
+        children = [
+            stack.enter_context(subprocess.Popen(command, env=os.environ | variables, **pipes))
+            for variables in [{}, gated] * pairs
+        ]
+        for child in children:
+            turn(child)
+            os.sched_setaffinity(child.pid, [max(os.sched_getaffinity(0))])
+        rank = Process(node="", pid=children[1].pid, job_pid=children[1].pid, name="bench")
+        before = Gate(control).survey([rank])[rank].calls
+        turns = [[turn(child) for child in children] for _ in range(TURNS)]
+        calls = Gate(control).survey([rank])[rank].calls - before
+    each = [median(times) for times in zip(*turns, strict=True)]
+    without, with_gate = median(each[0::2]), median(each[1::2])
+    return {
+        "microseconds without": round(without * 1e6, 3),
+        "microseconds with": round(with_gate * 1e6, 3),
+        "percent more": round((with_gate / without - 1) * 100, 1),
+        "percent between processes without": round((max(each[0::2]) / min(each[0::2]) - 1) * 100, 1),
+        "gated calls in a turn": calls // TURNS,
+    }
+
+
+def measure(repeats):
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        subprocess.run(
+            ["nvcc", "-O2", "-arch=native", "-o", folder / "loop", JOBS / "gpu_launches.cu"], check=True
+        )
+        return {
+            "PyTorch": compare([sys.executable, JOBS / "torch_launches.py"], repeats, folder),
+            "CUDA C++": compare([folder / "loop"], repeats, folder),
+        }
