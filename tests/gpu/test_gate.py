@@ -114,10 +114,15 @@ def test_a_capture_runs_to_its_end_on_any_thread_and_is_not_spoilt(node):
     ranks.do("call('cuStreamBeginCapture_v2', stream, 0)")
     with pytest.raises(NotQuiet, match="a stream capture"):
         gpus.lock(processes, 0.2)
+    gpus.unlock(processes)
 
-    ranks.do("beside(lambda: make('cuEventCreate', 2), lambda: note('helped')); wait_for('helped')")
-    ranks.do("call('cuStreamEndCapture', stream, ctypes.byref(ctypes.c_void_p()))")
-    round_trip(gpus, processes)
+    with ThreadPoolExecutor(1) as pool:
+        trip = pool.submit(round_trip, gpus, processes)
+        wait_until((ranks.control / "gate.hold").exists)
+        ranks.make_progress()
+        ranks.do("beside(lambda: make('cuEventCreate', 2), lambda: note('helped')); wait_for('helped')")
+        ranks.do("call('cuStreamEndCapture', stream, ctypes.byref(ctypes.c_void_p()))")
+        trip.result()
     ranks.finish()
 
 

@@ -4,9 +4,10 @@
  *   survey              changes nothing
  *   drain MILLISECONDS  hold new work, and wait for captures, blocking calls and the GPUs
  *   close MILLISECONDS  hold every call, and wait for those that have begun
- *   open                after either of those, whatever it answered
+ *   open                let all calls go on
  *
- * `busy` names what has not ended. `ok` has the lines of gate_report and sharing_report.
+ * `busy` names what has not ended, and leaves the gate open. `ok` has the lines of gate_report and
+ * sharing_report.
  */
 #include "requests.h"
 
@@ -44,8 +45,10 @@ static enum control_status handle(const char *verb, char *body, struct control_t
 		gate_open();
 	else if (strcmp(verb, "survey"))
 		return CONTROL_UNKNOWN;
-	if (!settled)
+	if (!settled) {
+		gate_open();
 		return CONTROL_BUSY;
+	}
 	gate_report(answer);
 	sharing_report(answer);
 	return CONTROL_OK;
