@@ -1,6 +1,10 @@
 """What comes back in a restore, through the command line, the workflows and CRIU."""
 
+import os
+import shutil
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -197,6 +201,78 @@ def test_a_target_that_cannot_take_the_job_is_refused_with_every_reason(lab, new
         (job.folder / name).write_text("original")
     job.do("restore", node_map={"n1": "n2"})
     job.finish()
+
+
+def test_all_that_criu_opens_by_name_is_checked_before_anything_is_started(new_job):
+    before = r"""
+        import ctypes, mmap
+        libc = ctypes.CDLL(None)
+        for name in ("sockets", "watched"):
+            os.mkdir(name)
+        os.mkfifo("pipe")
+        for name, size in ((b"odd\xff", 1), ("mode", 1), ("weights", 1 << 20)):
+            open(name, "wb").write(b"A" * size)
+        kept = [os.open("pipe", os.O_RDWR), open(b"odd\xff"), open("mode")]
+        weights = mmap.mmap(os.open("weights", os.O_RDONLY), 0, prot=mmap.PROT_READ)
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind("sockets/one")
+        libc.inotify_add_watch(libc.inotify_init(), b"watched", 0x100)
+    """
+    job = new_job(Script).start(before, "assert weights[:] == b'A' * (1 << 20)")
+    job.do("checkpoint", stop=True)
+    (away := job.folder / "away").mkdir()
+    names = ("sockets", "watched", "pipe", os.fsdecode(b"odd\xff"), "weights")
+    for name in names:
+        (job.folder / name).rename(away / name)
+    (job.folder / "weights").write_bytes(b"A" * 500_001 + b"B" + b"A" * 548_574)
+    (job.folder / "mode").chmod(0o755)
+
+    refused = job.attempt("restore", node_map={"n1": "n2"})
+    assert refused.state == "refused" and {step.step for step in refused.steps} == {"check-target"}
+    reasons = (
+        "sockets/one is the job's socket",
+        "watched is missing",
+        "pipe is missing",
+        "weights has changed",
+    )
+    for reason in (*reasons, r"odd\xff is missing", "mode has the mode -rwxr-xr-x, not -rw-r--r--"):
+        assert reason in refused.error
+
+    for name in names[:-1]:
+        (away / name).rename(job.folder / name)
+    (job.folder / "weights").write_bytes(b"A" * (1 << 20))  # a copy, with another inode and mtime
+    (job.folder / "mode").chmod(0o644)
+    assert not job.do("restore", node_map={"n1": "n2"}).warnings
+    job.finish()
+
+
+def test_two_parts_of_a_job_that_share_one_tmp_are_verified_as_they_run_and_restored(lab, new_job):
+    code = """if 1:
+        import os, sys, time
+        os.makedirs(work := sys.argv[1], exist_ok=True)
+        log = open(f"{work}/log", "a", buffering=1)
+        print("started", file=log)
+        while not os.path.exists("go"):
+            open(draft := f"{work}/{sys.argv[2]}.new", "w").write(str(time.time()))
+            os.rename(draft, f"{work}/{sys.argv[2]}")
+            time.sleep(0.01)
+        print("ended", file=log)
+    """
+    job = new_job()
+    with tempfile.TemporaryDirectory() as top:
+        work = Path(top, "work")
+        lab.start(job.name, {n: ["python3", "-c", code, work, n] for n in ("n1", "n2")}, cwd=job.folder)
+        wait_until(lambda: (work / "n1").exists() and (work / "n2").exists())
+        job.do("checkpoint")
+        lab.ranksnap("verify", job.name, "--map", "n1=n3")
+        job.do("kill")
+        job.do("restore", node_map={"n1": "n3"})  # among files that have moved on
+        job.do("kill")
+        shutil.rmtree(work)
+        job.do("restore")
+        (job.folder / "go").touch()
+        assert job.exit_codes() == [0, 0], job.output()
+        assert (work / "log").read_text().split() == ["started", "started", "ended", "ended"]
 
 
 @pytest.mark.full

@@ -265,3 +265,23 @@ def test_a_checkpoint_includes_what_it_is_told_to_and_says_what_it_cannot_know(l
         assert on(lab, "n2", "/tmp/given-later/data").read_text() == "data"
         wait_until((job.folder / "own/made").exists)
         job.do("kill")
+
+
+@pytest.mark.full
+def test_the_record_outlasts_a_flood_of_files_that_come_and_go(lab, new_job):
+    before = """
+        import tempfile
+        os.mkdir("/tmp/before-the-flood")
+        for _ in range(120_000):
+            tempfile.NamedTemporaryFile().close()
+        os.mkdir("/tmp/many")
+        for number in range(3000):
+            open(f"/tmp/many/{number}", "w").write(str(number))
+    """
+    after = """
+        assert os.path.isdir("/tmp/before-the-flood")
+        assert all(open(f"/tmp/many/{number}").read() == str(number) for number in range(3000))
+    """
+    job = new_job(Script).start(before, after)
+    job.do("migrate", node_map={"n1": "n2"})
+    job.finish()

@@ -70,6 +70,17 @@ def of_whole(
     return dict(done)
 
 
+def added_to(
+    root: JobRoot, files: Iterable[OpenFile], wanted: Iterable[OpenFile], seconds: float
+) -> tuple[OpenFile, ...]:
+    """The files, with the digests of those that are wanted and could be read in time."""
+    done = of_whole(root, [file for file in wanted if not file.digest], seconds, as_described=True)
+    return tuple(
+        file.model_copy(update={"digest": done[file.name], "spread": None}) if file.name in done else file
+        for file in files
+    )
+
+
 def is_untouched(file: OpenFile, found: Found) -> bool:
     """No user can set a ctime."""
     now = found.stat

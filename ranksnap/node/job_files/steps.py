@@ -62,7 +62,7 @@ def survey(job: Workload, attempt: Attempt, footprint: Footprint, size: int) -> 
     job.namespaces.creations.saved(list(found.carried))
     digests.forget_old()
     files = listed(found.needed, found.carried.values())
-    files = _with_digests(root, files, [file for file in files if file.role == "mapped"], _HASHING_SECONDS)
+    files = digests.added_to(root, files, [file for file in files if file.role == "mapped"], _HASHING_SECONDS)
     # A migration checks its targets with these, while the job goes on writing.
     files = tuple(f.model_copy(update={"spread": None}) if f.role == "shared" else f for f in files)
     whole = footprint.model_copy(update={"files": files, "owner": root.owner, "job": attempt.job})
@@ -126,7 +126,9 @@ def saved_footprint(tools: Path, image: Image) -> Footprint:
         files = listed(saved.needed, (entry.file for entry in saved.carried))
         late = [file for file in files if file.use == "mapped" and not file.digest and not file.carried]
         if not job.caller.container:
-            files = _with_digests(JobRoot(Path("/"), owner_of(job.caller)), files, _few(late), _LATE_SECONDS)
+            files = digests.added_to(
+                JobRoot(Path("/"), owner_of(job.caller)), files, _few(late), _LATE_SECONDS
+            )
     else:
         files = _named_in(images, job)
     update = {"sockets": images.sockets(), "files": files, "owner": owner_of(job.caller)}
@@ -172,17 +174,6 @@ def _few(files: Iterable[OpenFile]) -> list[OpenFile]:
         if (room := room - file.size) >= 0 and file.size > digests.SPREAD_BYTES:
             chosen.append(file)
     return chosen
-
-
-def _with_digests(
-    root: JobRoot, files: Sequence[OpenFile], wanted: Iterable[OpenFile], seconds: float
-) -> tuple[OpenFile, ...]:
-    """A digest counts only if it is of the file as it was described."""
-    done = digests.of_whole(root, [file for file in wanted if not file.digest], seconds, as_described=True)
-    return tuple(
-        file.model_copy(update={"digest": done[file.name], "spread": None}) if file.name in done else file
-        for file in files
-    )
 
 
 def _named_in(images: CriuImages, job: SavedJob) -> tuple[OpenFile, ...]:
