@@ -1,23 +1,17 @@
 """Reads what a CRIU image says of files and sockets, and edits it for the node that restores it."""
 
-import os
 import socket
-import stat
 import struct
 from collections.abc import Collection, Mapping, Sequence
 from ipaddress import ip_address
-from pathlib import Path
 from typing import Any
 
-from ranksnap.model.errors import StepError
-from ranksnap.model.host import Endpoint, Footprint, OpenFile, TcpSocket
+from ranksnap.model.host import Endpoint, TcpSocket
 from ranksnap.model.process import Process
-from ranksnap.node import dropped, files, tcp
+from ranksnap.node import dropped, tcp
 from ranksnap.node.criu_folder import CriuFolder
-from ranksnap.node.image import Image
 
 _SHUT_BOTH = 3
-_LINKED = 0
 
 
 class CriuImages(CriuFolder):
@@ -26,26 +20,6 @@ class CriuImages(CriuFolder):
     def sockets(self) -> tuple[TcpSocket, ...]:
         found = (_tcp_socket(entry.isk) for entry in self.files if entry.HasField("isk"))
         return tuple(filter(None, found))
-
-    def open_files(self, root: Path) -> tuple[OpenFile, ...]:
-        """Those that a restore opens again by name."""
-        descriptors = self.descriptor_ids()
-        remaps = list(self.read("remap-fpath.img", "remap_file_path_entry"))
-        linked = {remap.orig_id for remap in remaps if remap.remap_type == _LINKED}
-        saved = {number for remap in remaps for number in (remap.orig_id, remap.remap_id)}
-        found = []
-        for file in (entry.reg for entry in self.files if entry.HasField("reg")):
-            if file.id in linked and not os.fsdecode(file.name).startswith("/dev/shm/"):
-                raise StepError(
-                    f"{file.name!r} was removed but lives on under another name, as on NFS, so it is "
-                    "neither saved nor found again. Close the file, or see docs/limits.md."
-                )
-            if file.id in saved or not isinstance(file.name, str):
-                continue
-            if stat.S_ISDIR(file.mode) or stat.S_ISREG(file.mode):
-                flags = file.flags if file.id in descriptors else None
-                found.append(files.describe(root, file.name, file.mode, file.size, flags))
-        return files.merge(found)
 
     def prepare(self, addresses: Mapping[str, str], outside: Collection[TcpSocket]) -> None:
         """Moves sockets, closes those that lead outside, lets logs grow, and puts back what CRIU drops."""
@@ -66,15 +40,6 @@ class CriuImages(CriuFolder):
         pids = {rank.job_pid: rank.pid for rank in ranks}
         for repair in self._repairs:
             repair(pids)
-
-
-def saved_footprint(tools: Path, image: Image) -> Footprint:
-    """What preflight found, with the sockets and files as they were at the dump."""
-    if (saved := image.read()).footprint.files_only:
-        return saved.footprint
-    images = CriuImages(tools, image.criu)
-    needed = files.without(images.open_files(saved.root), saved.launch.includes)
-    return saved.footprint.model_copy(update={"sockets": images.sockets(), "files": needed})
 
 
 def _tcp_socket(entry: Any) -> TcpSocket | None:

@@ -12,9 +12,8 @@ from pathlib import Path
 
 from ranksnap.model.errors import NotQuiet
 from ranksnap.model.gpu import GpuUse
-from ranksnap.model.host import OpenFile
 from ranksnap.model.process import Process
-from ranksnap.node import cgroups, files, processes
+from ranksnap.node import cgroups, processes
 from ranksnap.node.preflight import descriptors, family, ipc, mappings, named, tasks
 from ranksnap.node.preflight.look import Look
 
@@ -35,10 +34,6 @@ class Inspection:
             now, self._look = _problems(_afresh(ranks), frozen=False)
             self.problems = [problem for problem in self.problems if problem in now]
         self.memory_bytes = sum(_memory(rank) for rank in ranks)
-
-    @property
-    def files(self) -> tuple[OpenFile, ...]:
-        return files.merge(self._look.files)
 
     def shortages(self, node: str, images: Path, shm: Path) -> Iterator[str]:
         unnamed = sum(self._look.unnamed.values())

@@ -5,16 +5,17 @@ import os
 import re
 import select
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from ranksnap.model.host import OpenFile, TcpSocket
+from ranksnap.model.host import TcpSocket
 from ranksnap.model.process import Process
 from ranksnap.node import processes, tcp, unix_sockets
 from ranksnap.node.init import LEADER
+from ranksnap.node.job_files.root import leads_to
 
 Faults = Iterator[tuple[Process, str]]
 
@@ -87,8 +88,6 @@ class Look(ExitStack):
             for fd, link in processes.descriptors(rank.pid)
         ]
         self.keepers_sockets = set(processes.socket_inodes(os.getpid()))
-        self.files: list[OpenFile] = []
-        """Those that a restore needs."""
         self.unnamed: dict[tuple[int, int], int] = {}
         """The bytes of removed files and of shared memory, which go into the image, by device and inode."""
 
@@ -123,9 +122,7 @@ class Look(ExitStack):
 
     def is_at(self, path: str, found: os.stat_result) -> bool:
         """Whether the job's name leads to that very file."""
-        with suppress(FileNotFoundError, NotADirectoryError):
-            return os.path.samestat(os.lstat(f"{self.root}{path}"), found)
-        return False
+        return leads_to(self.root, path, found)
 
 
 def examine(rank: Process, what: object, faults: Iterable[str]) -> Faults:

@@ -5,7 +5,7 @@ import re
 import stat
 from collections.abc import Iterator
 
-from ranksnap.node import files, processes
+from ranksnap.node import processes
 from ranksnap.node.criu_folder import GHOST_LIMIT
 from ranksnap.node.preflight.look import SEE_LIMITS, Descriptor, Faults, Look, examine, printable
 
@@ -32,7 +32,7 @@ def of_link(look: Look, link: str, folder: bool = False) -> Iterator[str]:
     if stat.S_ISCHR(found.st_mode) and (path.startswith(_CARRIED_DEVICES) or path == "/dev/zero"):
         return
     if folder or stat.S_ISREG(found.st_mode) or path.startswith(_MEMORY):
-        yield from _file(look, link, path, found, None)
+        yield from _file(look, link, path, found)
     else:
         yield f"has {printable(path)} mapped, which cannot be saved. Unmap it, {SEE_LIMITS}"
 
@@ -49,7 +49,7 @@ def of_descriptor(look: Look, held: Descriptor) -> Iterator[str]:
             f"file system that has been unmounted. {_CLOSE}"
         )
     else:
-        yield from _file(look, held.path, path, found, held.flags)
+        yield from _file(look, held.path, path, found)
 
 
 def _device(look: Look, held: Descriptor, found: os.stat_result) -> Iterator[str]:
@@ -73,7 +73,7 @@ def _is_memory(path: str, found: os.stat_result) -> bool:
     return path.startswith(_MEMORY) and path.endswith(_DELETED)
 
 
-def _file(look: Look, link: str, path: str, found: os.stat_result, flags: int | None) -> Iterator[str]:
+def _file(look: Look, link: str, path: str, found: os.stat_result) -> Iterator[str]:
     name = printable(path.removesuffix(_DELETED))
     if any(mount.kind == "proc" and mount.device == found.st_dev for mount in look.mounts.values()):
         return
@@ -87,8 +87,6 @@ def _file(look: Look, link: str, path: str, found: os.stat_result, flags: int | 
             )
     elif not look.is_at(path, found):
         yield f"has {name} open, but that name now leads elsewhere, as under a newer mount. {_CLOSE}"
-    elif not look.frozen and (stat.S_ISREG(found.st_mode) or stat.S_ISDIR(found.st_mode)):
-        look.files.append(files.describe(look.root, printable(path), found.st_mode, found.st_size, flags))
 
 
 def _unnamed(look: Look, link: str, path: str, found: os.stat_result) -> Iterator[str]:
