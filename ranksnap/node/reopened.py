@@ -35,7 +35,7 @@ def demand_rights(root: Path, ranks: Sequence[Process], owner: Caller, besides: 
     """Called while the processes are still root's, and CRIU holds them. They lose `besides`, its log."""
     if owner.is_root:
         return
-    files = list(dict.fromkeys(file for rank in ranks for file in _held(rank.pid)))
+    files = list(dict.fromkeys(file for rank in ranks for file in _held(rank.pid, owner)))
     if besides:
         log = besides.stat()
         files = [file for file in files if file[2:] != (log.st_dev, log.st_ino)]
@@ -47,7 +47,7 @@ def demand_rights(root: Path, ranks: Sequence[Process], owner: Caller, besides: 
         raise StepError(f"{owner.user} may no longer open {denied[0]!r}, which the job holds. Put it back.")
 
 
-def _held(pid: int) -> Iterator[tuple[str, int, int, int]]:
+def _held(pid: int, owner: Caller) -> Iterator[tuple[str, int, int, int]]:
     descriptors = (f"fd/{fd}" for fd, _ in processes.descriptors(pid))
     mapped = (f"map_files/{span}" for span, _ in processes.mappings(pid))
     for name in ("cwd", *descriptors, *mapped):
@@ -59,4 +59,11 @@ def _held(pid: int) -> Iterator[tuple[str, int, int, int]]:
             continue
         opened = 0 if name == "cwd" else os.lstat(link).st_mode
         mode = (os.R_OK if opened & stat.S_IRUSR else 0) | (os.W_OK if opened & stat.S_IWUSR else 0)
-        yield path, mode, found.st_dev, found.st_ino
+        # A removed file has no name to look at, and keeps CRIU's link to it until the restore is over.
+        if not (path.endswith(_DELETED) and _mode_grants(found, mode, owner)):
+            yield path, mode, found.st_dev, found.st_ino
+
+
+def _mode_grants(found: os.stat_result, access: int, owner: Caller) -> bool:
+    bits = found.st_mode >> 3 if found.st_gid in (owner.gid, *owner.groups) else found.st_mode
+    return found.st_uid == owner.uid or bits & access == access
