@@ -57,9 +57,8 @@ class RestoreSteps:
         if saved.footprint.files_only:
             return Revived(skipped=True, note="the command starts afresh")
         streams = job.streams.replacing(saved.streams)
-        job.criu().restore(Image.of(attempt).criu, saved.threads, streams, job.caller)
+        job.criu().restore(Image.of(attempt).criu, saved.threads, streams, job.caller, self._demand_rights)
         job.streams.begin()
-        self._demand_rights(job.pids())
         ranks = job.processes()
         job.stopped = [rank.pid for rank in ranks if rank.job_pid in saved.running]
         self._images.repair(ranks)

@@ -92,10 +92,13 @@ class Rig:
         processes.send_signal(doomed, signal.SIGKILL)
         wait_until(lambda: not any(map(processes.read_status, doomed)), "the job's processes to go")
 
-    def stopped_processes(self):
+    def processes(self):
+        """All that the keepers have started."""
         keepers = (pid for pid in map(int, filter(str.isdigit, os.listdir("/proc"))) if self._is_keeper(pid))
-        below = (pid for keeper in keepers for pid in processes.descendants(keeper))
-        return [pid for pid in below if processes.read_status(pid).get("State", "R")[0] in "Tt"]
+        return [pid for keeper in keepers for pid in processes.descendants(keeper)]
+
+    def stopped_processes(self):
+        return [pid for pid in self.processes() if processes.read_status(pid).get("State", "R")[0] in "Tt"]
 
     def _is_keeper(self, pid):
         return processes.read(pid, "cmdline").endswith(b"ranksnap.node.keeper\0") and processes.environment(

@@ -14,7 +14,7 @@ from pathlib import Path
 
 FOLDER = Path(os.environ.get("STEP_TRAPS", "/nonexistent"))
 NODE = os.environ.get("RANKSNAP_NODE", "server")
-WITHOUT_RETURN = ("before-dump", "resume", "release", "stop", "commit")
+WITHOUT_RETURN = ("before-dump", "rights", "resume", "release", "stop", "commit")
 
 
 def spring(step):
@@ -86,6 +86,7 @@ def trap_keeper():
     for name in ("restore", "connect", "release"):
         trap_call(RestoreSteps, name, name)
     trap_call(RestoreSteps, "prepare", "fetch")
+    trap_call(RestoreSteps, "_demand_rights", "rights")
 
 
 def trap_agent():
