@@ -13,6 +13,7 @@ from ranksnap.toolchain import cuda_checkpoint
 BENCHES = {
     "gpu": "gpu_pause",
     "cpu": "cpu_pause",
+    "rehearsal": "rehearsal",
     "storage": "storage",
     "savings": "savings",
     "verbs": "verbs_instructions",
