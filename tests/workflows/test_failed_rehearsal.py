@@ -17,7 +17,7 @@ def test_an_image_that_does_not_restore_is_never_committed_and_the_job_goes_on(r
     job = rig.start()
     for stop in (True, False):
         id = rig.hold(job, "dump", stop=stop)
-        os.truncate(max(criu_folder(rig, job, id).glob("core-*"), key=os.path.getsize), 64)
+        next(criu_folder(rig, job, id).glob("utsns-*")).unlink()
         rig.release()
 
         result = job.outcome(id)
