@@ -70,7 +70,8 @@ class CheckpointSteps:
             container=job.caller.container,
         )
         self._footprint, of_files = job_files.survey(job, attempt, footprint, self._size)
-        warnings = (*of_files, *rdma.warnings, *(rdma_switches.warnings(ranks) if self._size > 1 else ()))
+        switches = rdma_switches.warnings(ranks) if self._size > 1 else ()
+        warnings = (*of_files, *gpu.warnings, *rdma.warnings, *switches)
         note = f"{found.memory_bytes + gpu.bytes >> 20:,} MiB of memory"
         return Surveyed(footprint=self._footprint, warnings=warnings, note=note)
 
