@@ -6,9 +6,12 @@ import dataclasses
 import hashlib
 import logging
 import re
+import time
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
+from itertools import takewhile
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from temporalio.api.common.v1 import Payload
 from temporalio.api.failure.v1 import Failure
@@ -19,7 +22,7 @@ from temporalio.converter import DefaultFailureConverter, PayloadCodec, PayloadC
 from temporalio.exceptions import ApplicationError
 from temporalio.worker import Worker
 
-from ranksnap.model.errors import BadUsage, StepError, Unavailable
+from ranksnap.model.errors import BadUsage, NotFound, StepError, Unavailable
 from ranksnap.settings import Settings
 from ranksnap.storage import Store
 
@@ -28,6 +31,7 @@ log = logging.getLogger(__name__)
 SERVER_QUEUE = "ranksnap"
 LARGEST_INLINE_PAYLOAD = 96 << 10
 _REFERENCE = b"ranksnap/reference-1"
+_REMEMBER_SECONDS = 600.0
 _CAUSES = {
     "NotValidForName": "has a certificate for another name. Set temporal_server_name.",
     "InvalidCertificate": "has a certificate that is not trusted. Check temporal_ca.",
@@ -44,10 +48,13 @@ def node_queue(node: str) -> str:
 
 
 class ByReference(PayloadCodec):
-    """Keeps large values in the store. They are named by content, so one sent to every node is kept once."""
+    """Keeps large values in the store. Named by content, one that goes to every node is written once."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
+        self._written: dict[str, float] = {}
+        """When each key was, oldest first."""
+        self._turns = WeakValueDictionary[str, asyncio.Lock]()
 
     async def encode(self, payloads: Sequence[Payload]) -> list[Payload]:
         return [await self._put(p) if p.ByteSize() > LARGEST_INLINE_PAYLOAD else p for p in payloads]
@@ -58,14 +65,27 @@ class ByReference(PayloadCodec):
     async def _put(self, payload: Payload) -> Payload:
         data = payload.SerializeToString(deterministic=True)
         key = f"{_shelf(_this_month())}/{hashlib.sha256(data).hexdigest()}"
-        await self._store.put_blob(key, data)
+        async with self._turns.setdefault(key, asyncio.Lock()):
+            self._forget_old()
+            if key not in self._written:
+                await self._store.put_blob(key, data)
+                self._written[key] = time.monotonic()
         return Payload(metadata={"encoding": _REFERENCE}, data=key.encode())
+
+    def _forget_old(self) -> None:
+        horizon = time.monotonic() - _REMEMBER_SECONDS
+        for key in list(takewhile(lambda key: self._written[key] < horizon, self._written)):
+            del self._written[key]
 
     async def _get(self, reference: Payload) -> Payload:
         key = reference.data.decode()
-        data = await self._store.get_blob(key)
-        if hashlib.sha256(data).hexdigest() != key.rpartition("/")[2]:
-            raise StepError(f"the stored value {key} has been altered")
+        try:
+            data = await self._store.get_blob(key)
+            if hashlib.sha256(data).hexdigest() != key.rpartition("/")[2]:
+                raise StepError(f"the stored value {key} has been altered")
+        except (NotFound, StepError):
+            self._written.pop(key, None)  # so that it is mended when it is next sent
+            raise
         return Payload.FromString(data)
 
     async def expire(self) -> None:

@@ -131,7 +131,7 @@ async def on_server(
 
     Once `cancelled` holds, it has a few more seconds. Then `Cancelled` is raised, though it may yet act.
     """
-    call = workflow.start_activity_method(
+    call: asyncio.Task[R] = workflow.start_activity_method(
         action,
         argument,
         task_queue=SERVER_QUEUE,

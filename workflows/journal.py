@@ -6,10 +6,12 @@ a step nor an undo needs PostgreSQL: what happens while it is away is recorded w
 
 import asyncio
 from datetime import datetime
+from itertools import accumulate
 from typing import Literal
 
 from temporalio import workflow
 
+from ranksnap.activities.connection import LARGEST_INLINE_PAYLOAD
 from ranksnap.activities.server import Server
 from ranksnap.model.errors import RanksnapError
 from ranksnap.model.events import EventBody, NewEvent, StepEnded
@@ -18,6 +20,9 @@ from ranksnap.model.steps import Done
 from ranksnap.workflows.calls import on_server
 
 _BATCH = 200
+_BATCH_BYTES = LARGEST_INLINE_PAYLOAD - 1024
+"""A larger batch would go through the store. With the store away, that would hold up the undos too."""
+_LONGEST_NOTE = 10_000
 _LONGEST_WAIT_SECONDS = 5.0
 
 
@@ -65,7 +70,7 @@ class Journal:
         else:
             kind = "step_undone" if undo else "step_skipped" if result.skipped else "step_completed"
         seconds = ((ended or workflow.now()) - started).total_seconds()
-        details = {"note": result.note, "gpus": result.gpus}
+        details = {"note": result.note[:_LONGEST_NOTE], "gpus": result.gpus}
         self.add(StepEnded(type=kind, step=step, node=node, started=started, seconds=seconds, **details))
 
     def flush(self) -> None:
@@ -87,10 +92,17 @@ class Journal:
         return self._due == 0
 
     async def _write(self) -> None:
-        while batch := self._waiting[: min(self._due, _BATCH)]:
+        while batch := _fitting(self._waiting[: min(self._due, _BATCH)]):
             try:
                 await on_server(Server.record, batch)
             except RanksnapError as error:
                 workflow.logger.error("the ledger refused %d events: %s", len(batch), error)
             del self._waiting[: len(batch)]
             self._due -= len(batch)
+
+
+def _fitting(events: list[NewEvent]) -> list[NewEvent]:
+    """As many as fit, and at least one."""
+    sizes = accumulate(len(event.model_dump_json().encode()) + 1 for event in events)
+    count = max(1, sum(size <= _BATCH_BYTES for size in sizes))
+    return events[:count] if count < len(events) and workflow.patched("journal-batch-bytes") else events
