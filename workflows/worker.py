@@ -1,12 +1,10 @@
 """The server's worker, which runs the workflows, and its watch for those that were terminated."""
 
 import asyncio
-import logging
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 
 from temporalio.client import Client
-from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from ranksnap.activities.connection import SERVER_QUEUE, ByReference, keep_working
@@ -16,22 +14,19 @@ from ranksnap.activities.server import Server
 from ranksnap.activities.visibility import register_attributes
 from ranksnap.ledger import Ledger
 from ranksnap.model.errors import RanksnapError
-from ranksnap.model.events import NewEvent, OperationFinished
-from ranksnap.model.operation import Operation
 from ranksnap.settings import Settings
 from ranksnap.storage import Store
 from ranksnap.workflows import housekeeping, nodes, resume, triggers
 from ranksnap.workflows.checkpoint import CheckpointWorkflow
-from ranksnap.workflows.client import answered, is_running
+from ranksnap.workflows.client import answered
 from ranksnap.workflows.fan_out import FanOutWorkflow
-from ranksnap.workflows.key_exchange import KeyExchangeWorkflow, exchange_after_termination
+from ranksnap.workflows.key_exchange import KeyExchangeWorkflow
 from ranksnap.workflows.kill import KillWorkflow
 from ranksnap.workflows.migrate import MigrateWorkflow
 from ranksnap.workflows.restore import RestoreWorkflow
 from ranksnap.workflows.retention import RetentionWorkflow, keep_retaining
+from ranksnap.workflows.terminated import keep_closing
 from ranksnap.workflows.verify import VerifyWorkflow
-
-log = logging.getLogger(__name__)
 
 WORKFLOWS = (
     *(CheckpointWorkflow, RestoreWorkflow, MigrateWorkflow, KillWorkflow, FanOutWorkflow, RetentionWorkflow),
@@ -39,7 +34,6 @@ WORKFLOWS = (
     *(housekeeping.LogsWorkflow, housekeeping.LaunchWorkflow, nodes.NodeWorkflow, nodes.SurveyWorkflow),
     *(*resume.WORKFLOWS, *triggers.WORKFLOWS, VerifyWorkflow, KeyExchangeWorkflow),
 )
-_RECONCILE_SECONDS = 5.0
 _EXPIRE_SECONDS = 3600.0
 
 
@@ -63,7 +57,7 @@ async def serve(client: Client, ledger: Ledger, store: Store, settings: Settings
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(keep_working(settings, store, worker))
         tasks.create_task(_register(client))
-        tasks.create_task(_reconcile(client, ledger, settings))
+        tasks.create_task(keep_closing(client, ledger, store, settings))
         tasks.create_task(keep_retaining(client, ledger, settings.retention_seconds))
         tasks.create_task(_expire(ByReference(store)))
 
@@ -82,38 +76,3 @@ async def _expire(values: ByReference) -> None:
         await asyncio.sleep(_EXPIRE_SECONDS)
         with suppress(RanksnapError):
             await values.expire()
-
-
-async def _reconcile(client: Client, ledger: Ledger, settings: Settings) -> None:
-    """Closes operations whose workflow is gone without a last event, so that their jobs are free again."""
-    while True:
-        await asyncio.sleep(_RECONCILE_SECONDS)
-        try:
-            for operation in await ledger.open_operations():
-                if not await is_running(client, operation.job, operation.id):
-                    await exchange_after_termination(client, ledger, settings, operation)
-                    await _close(client, ledger, await ledger.operation(operation.id))
-        except RanksnapError as error:
-            log.info("cannot look for terminated workflows: %s", error)
-
-
-async def _close(client: Client, ledger: Ledger, operation: Operation) -> None:
-    if operation.state != "running":
-        return
-    request = await ledger.request(operation.id)
-    # With --stop, a manifest that the ledger never heard of may be all that is left of the job.
-    if request.kind == "checkpoint" and not request.stop and not operation.checkpoint:
-        with suppress(WorkflowAlreadyStartedError):
-            async with answered(client):
-                name = housekeeping.drop_id(operation.job, operation.id)
-                await client.start_workflow(
-                    housekeeping.DropWorkflow.run, operation.id, id=name, task_queue=SERVER_QUEUE
-                )
-    body = OperationFinished(
-        outcome="failed",
-        error="its workflow was terminated. Each node undoes its steps when its lease ends; check the job.",
-    )
-    key, now = f"{operation.id}/terminated", datetime.now(UTC)
-    await ledger.append(
-        [NewEvent(key=key, job=operation.job, operation=operation.id, time=now, actor="server", body=body)]
-    )
