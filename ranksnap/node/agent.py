@@ -20,10 +20,11 @@ from ranksnap.model.errors import BadUsage, RanksnapError, Refused
 from ranksnap.model.events import NewEvent, NodeJoined
 from ranksnap.model.job import Member
 from ranksnap.model.names import MAX_NODES, check_name
+from ranksnap.model.os_errors import explained
 from ranksnap.model.record import Record
 from ranksnap.model.steps import Attempt, Placement, Presence
 from ranksnap.model.triggers import Subject
-from ranksnap.node import keepers, wire
+from ranksnap.node import keepers, late_join, wire
 from ranksnap.node.caller import Caller, identify
 from ranksnap.node.job_folder import JobFolder, Stay, departure_event
 from ranksnap.node.keeper_protocol import Launch, Orders, RemoteLaunch, Request, Stop
@@ -113,7 +114,11 @@ class Agent:
                     else:
                         await self._take_run(Run(_read_launch(data), caller, connection))
             except (RanksnapError, OSError, ValueError) as error:
-                wire.offer_json(connection, {"error": str(error)})
+                if isinstance(error, OSError) and not isinstance(error, ConnectionError | TimeoutError):
+                    log.exception("cannot serve a caller")
+                wire.offer_json(
+                    connection, {"error": explained(error, f"the agent on {self._settings.node}")}
+                )
 
     @contextmanager
     def _counted(self, caller: Caller, phase: str, most: int) -> Iterator[None]:
@@ -235,10 +240,7 @@ class Agent:
     async def _follow(self, stay: Stay, *, joined: bool = False) -> None:
         """Reports a stay's beginning and its end. Both may have been reported before."""
         if stay.arrival and not joined:
-            try:
-                await self._uplink.report(stay.arrival)
-            except Refused as error:
-                log.warning("job %s runs, but cannot be checkpointed: %s", stay.job, error)
+            await late_join.join(self._uplink, stay, stay.arrival)
         try:
             async with keepers.exchange(stay.keeper, Request(verb="wait")) as reply:
                 await self._report_departure(stay, Presence.model_validate(reply.unwrap()).departure)

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from ranksnap.model.job import Departure
 from ranksnap.node import processes, wire
+from ranksnap.node.init import LEADER
 from ranksnap.node.workload import Workload
 
 _FROM_TERMINALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
@@ -56,6 +57,20 @@ class Handle:
             while frame := wire.receive(self._connection, limit=64):
                 number = signal.Signals(frame.json()["signal"])
                 self.evicted |= number == signal.SIGTERM and "unsaved" in frame.json()
-                for command in job.pids()[1:2]:  # tini's first child, which leads a process group
-                    processes.send_signal([-command if number in _FROM_TERMINALS else command], number)
+                processes.send_signal(_receiver(job.namespaces.init, number in _FROM_TERMINALS), number)
         job.end("killed")  # `run` stands for the job, so killing it kills the job
+
+
+def _receiver(init: int, whole_group: bool) -> list[int]:
+    """The command is tini's oldest child, and leads a process group. Init has other children than tini."""
+    if not (tini := _children(init).get(LEADER)):
+        return []
+    if not (below := _children(tini)):
+        return [tini]  # It has yet to start the command, and will pass the signal on.
+    return [-below[min(below)] if whole_group else below[min(below)]]
+
+
+def _children(parent: int) -> dict[int, int]:
+    """Their pids, by their numbers in the job. Unlike the kernel's order of them, those outlast a restore."""
+    statuses = {pid: processes.read_status(pid) for pid in processes.children(parent)}
+    return {processes.inner_pid(status): pid for pid, status in statuses.items() if "NSpid" in status}

@@ -3,6 +3,8 @@
 import json
 import os
 import resource
+import select
+import shutil
 import signal
 import socket
 import subprocess
@@ -100,6 +102,27 @@ def test_the_job_joins_the_callers_cgroup(lab, new_job):
         group.rmdir()
 
 
+def test_what_the_node_does_not_allow_is_explained(lab, new_job):
+    job = new_job()
+    group = next(f for f in cgroups.folders(os.getpid()) if (f / "cgroup.controllers").exists()) / job.name
+    (jobs := lab.home / "nodes/n1/jobs").mkdir(exist_ok=True)
+    group.mkdir()
+    enter = ["sh", "-c", f'echo 0 > {group}/cgroup.procs; mount -o bind,ro {group} {group}; exec "$@"', "sh"]
+    try:
+        closed = lab.ranksnap(*run(lab, job, "true", before=enter), check=False)
+    finally:
+        lab.exec("n1", "umount", group)
+        group.rmdir()
+    assert f"cgroup, {group}: Read-only file system. Give the agent write access" in closed.stderr
+
+    lab.exec("n1", "mount", "-o", "bind,ro", jobs, jobs)
+    try:
+        closed = lab.ranksnap(*run(lab, new_job(), "true"), check=False)
+    finally:
+        lab.exec("n1", "umount", jobs)
+    assert f"the agent on n1 cannot use {jobs}/" in closed.stderr and "Make that file" in closed.stderr
+
+
 def test_signals_are_passed_on_and_a_stop_ends_run_with_75(lab, new_job):
     job = new_job()
     script = "trap 'echo signalled' USR1; echo ready; while :; do sleep 0.05; done 2>/dev/null"
@@ -114,6 +137,78 @@ def test_signals_are_passed_on_and_a_stop_ends_run_with_75(lab, new_job):
         job.do("checkpoint", stop=True)
         assert handle.wait(60) == 75
         assert "ranksnap restore" in handle.stderr.read()
+
+
+def term_is_pending(lab):
+    """For a process on n1 that a checkpoint has stopped."""
+    below = processes.descendants(Daemon(lab.home, "n1-agent").pid)
+    pending = (int(processes.read_status(pid).get("ShdPnd", "0"), 16) for pid in below)
+    return any(mask >> signal.SIGTERM - 1 & 1 for mask in pending)
+
+
+def test_a_signal_reaches_the_command_while_another_program_runs_beside_the_job(lab, new_job):
+    """`tar` is made to wait, as it would for a large --include."""
+    job = new_job()
+    (slow := job.folder / "tar").write_text(
+        f"#!/bin/sh\ncd {job.folder}; : > copying; until test -e go; do sleep 0.05; done; cd /\n"
+        f'exec {job.folder}/real-tar "$@"\n'
+    )
+    slow.chmod(0o755)
+    shutil.copy("/usr/bin/tar", job.folder / "real-tar")
+    (job.folder / "data").touch()
+    script = "trap 'echo signalled' TERM; echo ready; while :; do sleep 0.05; done"
+    before = ["unshare", "--mount", "sh", "-c", f'mount --bind {slow} /usr/bin/tar; exec "$@"', "sh"]
+    options = ["--job", job.name, "--include", job.folder / "data"]
+    with lab.spawn(
+        "lab", "exec", "n1", "--", *before, "ranksnap", "run", *options, "--", "sh", "-c", script
+    ) as handle:
+        try:
+            assert handle.stdout.readline() == "ready\n"
+            id = job.begin("checkpoint", files_only=True)
+            wait_until((job.folder / "copying").exists, "the copy to begin")
+            handle.send_signal(signal.SIGTERM)
+            wait_until(lambda: term_is_pending(lab) or job.api.operation(id).error, "the signal")
+            (job.folder / "go").touch()
+            assert job.outcome(id).error is None
+            assert handle.stdout.readline() == "signalled\n"
+        finally:
+            handle.kill()
+
+
+def test_a_job_whose_name_was_taken_while_it_could_not_join_is_told_and_joins_later(lab, new_job):
+    job, server = new_job(), Daemon(lab.home, "server").process
+
+    def until(file):
+        return ["sh", "-c", f"until test -e {job.folder}/{file}; do sleep 0.05; done"]
+
+    lab.start(job.name, {"n1": until("n1")})
+    first = job.api.job(job.name)
+    with ExitStack() as stack:
+        server.send(signal.SIGSTOP)
+        try:
+            late = {
+                n: stack.enter_context(lab.spawn(*run(lab, job, *until(n), node=n))) for n in ("n2", "n3")
+            }
+            for handle in late.values():
+                stack.callback(handle.kill)
+                assert "starts anyway" in handle.stderr.readline()
+        finally:
+            server.send(signal.SIGCONT)
+        for handle in late.values():
+            assert select.select([handle.stderr], [], [], 60)[0], "its user was not told"
+            assert "cannot be checkpointed" in (line := handle.stderr.readline()) and "on n1" in line
+
+        (job.folder / "n3").touch()
+        assert late["n3"].wait(60) == 0
+        wait_until(lambda: any(event.type == "node_left" for event in job.events()), "its end to be recorded")
+        now = job.api.job(job.name)
+        assert (now.state, now.members) == ("running", first.members)
+
+        (job.folder / "n1").touch()
+        wait_until(lambda: list(job.api.job(job.name).keepers) == ["n2"], "the late job to join")
+        assert "can be checkpointed now" in late["n2"].stderr.readline()
+        assert "cannot be checkpointed" in job.output()
+        job.do("checkpoint")
 
 
 def test_killing_run_kills_the_job(lab, new_job):
