@@ -12,6 +12,7 @@ from ranksnap.toolchain import cuda_checkpoint
 
 BENCHES = {
     "gpu": "gpu_pause",
+    "gate": "gpu_gate",
     "cpu": "cpu_pause",
     "rehearsal": "rehearsal",
     "storage": "storage",
@@ -38,8 +39,8 @@ def main():
     options.out.mkdir(parents=True, exist_ok=True)
     results = {"machine": {"cores": os.cpu_count(), "kernel": platform.release(), "repeats": options.repeats}}
     for name in options.names or BENCHES:
-        if name == "gpu" and not cuda_checkpoint.has_driver():
-            print("Skipping gpu: it needs an NVIDIA GPU.", file=sys.stderr)
+        if name in ("gpu", "gate") and not cuda_checkpoint.has_driver():
+            print(f"Skipping {name}: it needs an NVIDIA GPU.", file=sys.stderr)
             continue
         print(f"Measuring {name}", file=sys.stderr, flush=True)
         measure = import_module(f"tests.bench.{BENCHES[name]}").measure

@@ -20,9 +20,7 @@ def test_a_user_cannot_reach_a_restored_process_that_holds_a_file_of_roots(rig):
 
     wait_until(checking.exists, "the check of the rights")
     holders = [
-        pid
-        for pid in rig.processes()
-        if str(job.folder / "own") in dict(processes.descriptors(pid)).values()
+        pid for pid in rig.processes() if str(job.folder / "own") in dict(processes.descriptors(pid)).values()
     ]
     owners = {uid for pid in holders for uid in processes.read_status(pid)["Uid"].split()}
     rig.release()
