@@ -1,6 +1,7 @@
 """What the gate on CUDA calls costs a loop of small kernels. Needs a GPU, PyTorch and nvcc.
 
-Processes with and without the gate take turns on one processor, so that both meet the same noise.
+Processes with and without the gate take turns on one processor, so that both meet the same noise. There are
+many of each, since two processes differ by a few percent through their addresses alone.
 """
 
 import os
@@ -16,10 +17,10 @@ from ranksnap.model.process import Process
 from ranksnap.node.gpu import GATE_LIBRARY, Gate
 from tests.gpu.ranks import JOBS
 
-TURNS = 25
+TURNS = 15
 
 
-def compare(command, pairs, control):
+def compare(command, repeats, control):
     gated = {"LD_PRELOAD": str(paths.tools() / "preload" / GATE_LIBRARY), "RANKSNAP_CONTROL": str(control)}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
 
@@ -30,7 +31,7 @@ def compare(command, pairs, control):
     with ExitStack() as stack:
         children = [
             stack.enter_context(subprocess.Popen(command, env=os.environ | variables, **pipes))
-            for variables in [{}, gated] * pairs
+            for variables in [{}, gated] * 3 * repeats
         ]
         for child in children:
             turn(child)

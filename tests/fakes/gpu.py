@@ -21,7 +21,7 @@ Fault = Literal["fail", "hang", "timeout", "kill", "break"]
 GPUS = tuple(f"GPU-{digit * 8}-0123-4567-89ab-cdef01234567" for digit in "1234")
 
 _SOURCES = Path(__file__).with_name("nvidia")
-_DRIVER = ["device.c", "checkpoint.c", "node.c", "lookup.c", "sharing.c"]
+_SHARED = ("-shared", "-fPIC", "-Wl,-rpath,$ORIGIN")
 _MAILBOX_ADDRESS = 0x200000000000
 _MAILBOX = struct.Struct("8sQii512s48s")
 _STATES = ("running", "locked", "checkpointed", "failed")
@@ -35,6 +35,18 @@ class Context(NamedTuple):
     gpu: str
 
 
+def _compile(compiler: str, folder: Path | str, output: str, sources: list[str], *flags: str) -> None:
+    command = [compiler, "-O1", "-fno-builtin", "-Wall", "-Wextra", "-Werror", f"-Wl,-soname,{output}"]
+    files = [_SOURCES / name for name in sources]
+    subprocess.run([*command, "-o", output, *files, *flags], cwd=folder, check=True)
+
+
+def build_driver(compiler: str, folder: Path | str) -> None:
+    """Like the real one, it binds to its own functions. It also gives them a version, for dlvsym."""
+    sources = ["device.c", "checkpoint.c", "node.c", "lookup.c", "sharing.c"]
+    _compile(compiler, folder, "libcuda.so.1", sources, *_SHARED, "-Wl,-Bsymbolic,--default-symver")
+
+
 @functools.cache
 def _build() -> Path:
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(_SOURCES.iterdir())))
@@ -43,16 +55,10 @@ def _build() -> Path:
         return built
     built.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        shared = ["-shared", "-fPIC", "-Wl,-rpath,$ORIGIN"]
-        for output, sources, flags in (
-            ("libcuda.so.1", _DRIVER, [*shared, "-Wl,-Bsymbolic,--default-symver"]),
-            ("cuda-checkpoint", ["cuda_checkpoint.c"], ["libcuda.so.1"]),
-            ("libnccl.so.2", ["nccl.c"], [*shared, "libcuda.so.1"]),
-            ("libframework.so", ["framework.c"], [*shared, "libnccl.so.2"]),
-        ):
-            compile_ = ["cc", "-O1", "-fno-builtin", "-Wall", "-Wextra", "-Werror", f"-Wl,-soname,{output}"]
-            files = [_SOURCES / name for name in sources]
-            subprocess.run([*compile_, "-o", output, *files, *flags], cwd=scratch, check=True)
+        build_driver("cc", scratch)
+        _compile("cc", scratch, "cuda-checkpoint", ["cuda_checkpoint.c"], "libcuda.so.1")
+        _compile("cc", scratch, "libnccl.so.2", ["nccl.c"], *_SHARED, "libcuda.so.1")
+        _compile("cc", scratch, "libframework.so", ["framework.c"], *_SHARED, "libnccl.so.2")
         staged = shutil.copytree(scratch, built.with_name(Path(scratch).name))
     Path(staged).chmod(0o755)
     try:

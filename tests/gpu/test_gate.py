@@ -1,5 +1,7 @@
 """The gate on CUDA calls."""
 
+import platform
+import shlex
 import signal
 import struct
 import subprocess
@@ -10,7 +12,9 @@ import pytest
 
 from ranksnap.model.errors import NotQuiet, RankLost, RanksnapError, StepError
 from ranksnap.node.gpu import GATE_LIBRARY, Gpus
+from ranksnap.toolchain import apt, native
 from tests.cluster import wait_until
+from tests.fakes.gpu import build_driver
 from tests.gpu.ranks import JOBS, each_driver, round_trip
 
 
@@ -43,12 +47,36 @@ def test_behind_the_gate_a_polling_rank_survives(node):
     assert len((ranks.folder / "losses.0").read_text().splitlines()) == 1
 
 
+def build_routes(compiler, flag, driver, folder):
+    program = folder / "gpu_routes"
+    flags = ["-Wall", "-Wextra", "-Werror", flag, "-o", program]
+    subprocess.run([compiler, *flags, JOBS / "gpu_routes.c", driver / "libcuda.so.1"], check=True)
+    return program
+
+
 @pytest.mark.parametrize("binding", ["-Wl,-z,lazy", "-Wl,-z,now", "-fno-plt", "-no-pie"])
 def test_every_call_is_held_and_counted_however_it_was_found(fake, ranks, binding):
-    program = ranks.folder / "gpu_routes"
-    flags = ["-Wall", "-Wextra", "-Werror", binding, "-o", program]
-    subprocess.run(["cc", *flags, JOBS / "gpu_routes.c", fake.driver / "libcuda.so.1"], check=True)
-    processes = ranks.start(program, 1)
+    holds_every_route(ranks, ranks.start(build_routes("cc", binding, fake.driver, ranks.folder), 1))
+
+
+@pytest.mark.full
+@pytest.mark.root
+def test_every_call_is_held_and_counted_on_arm_too(ranks):
+    compiler, folder = "aarch64-linux-gnu-gcc", ranks.folder
+    cross = () if platform.machine() == "aarch64" else ("gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross")
+    apt.install(("qemu-user", *cross), print)
+    make = ["make", f"CC={compiler}", f"OUT={folder}", f"BUILD={folder}"]
+    subprocess.run(make, cwd=native.SOURCES / "gpu_gate", check=True)
+    build_driver(compiler, folder)
+    emulator = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-E", f"LD_LIBRARY_PATH={folder}"]
+    emulator += ["-E", f"LD_PRELOAD={folder / 'preload' / GATE_LIBRARY}"]
+    emulator.append(str(build_routes(compiler, "-O1", folder, folder)))
+    (script := folder / "emulate").write_text(f'#!/bin/sh\nexec {shlex.join(emulator)} "$@"\n')
+    script.chmod(0o755)
+    holds_every_route(ranks, ranks.start(script, 1, environment=lambda rank: {"LD_PRELOAD": ""}))
+
+
+def holds_every_route(ranks, processes):
     routes = (ranks.folder / "routes").read_text().splitlines()
 
     def counts():

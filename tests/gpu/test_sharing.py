@@ -23,10 +23,12 @@ ON_ANY_DRIVER = [
     ("os.close(export(a))", {"host"}),
     ("call('cuMemRelease', a)", set()),
     ("pool = create_pool()", set()),
-    ("os.close(export(pool, 'cuMemPoolExportToShareableHandle'))", {"pool"}),
+    ("os.close(export(pool, 'cuMemPoolExportToShareableHandle'))", {"pool", "descriptor"}),
     ("call('cuMemPoolDestroy', pool)", set()),
-    ("p = make('cuMemAlloc_v2', SIZE); [call('cuIpcGetMemHandle', bytes(n), p) for n in (64, 65)]", {"ipc"}),
+    ("p = make('cuMemAlloc_v2', SIZE); [call('cuIpcGetMemHandle', Shareable(), p) for _ in 'ab']", {"ipc"}),
     ("call('cuMemFree_v2', p)", set()),
+    ("event = make('cuEventCreate', 6); call('cuIpcGetEventHandle', Shareable(), event)", {"ipc"}),
+    ("call('cuEventDestroy_v2', event)", set()),
 ]
 # These need a second process, a second GPU, or a fabric.
 ON_THE_FAKE = [
@@ -39,6 +41,8 @@ ON_THE_FAKE = [
     ("call('cuMemFreeAsync', p, None)", set()),
     ("p = make('cuIpcOpenMemHandle_v2'); assert device.cuda.cuMemFree_v2(p)", {"ipc"}),
     ("call('cuIpcCloseMemHandle', p)", set()),
+    ("event = make('cuIpcOpenEventHandle')", {"ipc"}),
+    ("call('cuEventDestroy_v2', event)", set()),
     ("memory = make('cuImportExternalMemory')", {"external"}),
     ("call('cuDestroyExternalMemory', memory)", set()),
 ]

@@ -5,7 +5,6 @@ import secrets
 import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -72,16 +71,12 @@ def test_two_ranks_are_stopped_and_restored_bit_for_bit(machine):
 @on_both
 def test_when_one_rank_cannot_be_dumped_both_gpus_run_again(machine):
     name = secrets.token_hex(8)
-    with socket.create_server(f"\0{name}", family=socket.AF_UNIX) as outside, ThreadPoolExecutor(1) as pool:
+    with socket.create_server(f"\0{name}", family=socket.AF_UNIX):
         job = machine.gpu_job(wrapper=[JOBS / "gpu_saboteur.py", name])
-        checkpoint = pool.submit(job.ranksnap, "checkpoint", "--stop", check=False)
-        outside.settimeout(60)
-        with outside.accept()[0] as connection:
-            connection.sendall(b".")
-            result = checkpoint.result()
+        result = job.ranksnap("checkpoint", "--stop", check=False)
 
     assert (result.code, result.json["state"]) == (1, "rolled_back"), result
-    assert "criu dump failed" in result.json["error"], result
+    assert result.json["error"].startswith("dump failed") and "rank 1" in result.json["error"], result
     assert states(machine) == ["running", "running"]
     job.finish()
 
@@ -146,8 +141,8 @@ def test_thirty_checkpoints_and_three_restores_change_no_result(machine, script)
     job = machine.repeating_job(script)
     for number in range(1, 31):
         saved = job.ranksnap("checkpoint", *(["--stop"] if number % 10 == 0 else [])).json
-        print(script, number, saved["pause_seconds"], saved["warnings"], flush=True)
-        assert saved["state"] == "succeeded"
+        print(script, number, saved["pause_seconds"], flush=True)
+        assert (saved["state"], saved["rehearsed"], saved["warnings"]) == ("succeeded", True, [])
         if number % 10 == 0:
             assert wait_until(lambda: not machine.gpu_users(), "the GPU's memory to be freed")
             job.ranksnap("restore")

@@ -16,6 +16,7 @@ SIZE = ctypes.c_size_t(2 << 20)
 ZERO = ctypes.c_uint64(0)
 DESCRIPTOR, FABRIC = 1, 8
 ON_DEVICE, ON_HOST = 1, 3
+Shareable = ctypes.c_int * 16
 
 device = Device()
 call, make = device.call, device.make
@@ -36,7 +37,7 @@ def create_pool():
 
 
 def export(handle, function="cuMemExportToShareableHandle", handle_type=DESCRIPTOR):
-    call(function, shareable := (ctypes.c_int * 16)(), handle, handle_type, ZERO)
+    call(function, shareable := Shareable(), handle, handle_type, ZERO)
     return shareable[0]
 
 

@@ -19,7 +19,6 @@ if os.environ["RANK"] == "1":
     def connect_to_the_outside():
         connections.append(socket.socket(socket.AF_UNIX))
         connections[-1].connect(f"\0{name}")
-        connections[-1].recv(1)
 
     hooks.on_restore(lambda: connections.pop().close())
 

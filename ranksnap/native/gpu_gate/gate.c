@@ -2,10 +2,13 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <linux/membarrier.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/syscall.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "loaded.h"
 #include "requests.h"
@@ -136,11 +139,24 @@ static const char *awaited(void)
 	return NULL;
 }
 
+static void fence(int command)
+{
+	if (syscall(SYS_membarrier, command, 0, 0))
+		gate_fault("the process may not call membarrier");
+}
+
+void gate_warm_up(void)
+{
+	fence(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED);
+}
+
 /* It polls, so that a thread which leaves the driver has nobody to wake. */
 bool gate_settle(enum mode mode, int64_t deadline, struct control_text *why)
 {
 	if (gate_mode < mode)
 		set_mode(mode);
+	gate_warm_up();
+	fence(MEMBARRIER_CMD_PRIVATE_EXPEDITED);
 	for (;; gate_nap()) {
 		const char *what;
 

@@ -13,7 +13,8 @@
  *
  * The invariant: once `gate_settle(CLOSED)` has returned true, and until `gate_open`, no thread but the
  * driver's own is in the driver. A thread marks itself as inside and then reads the mode; the closer
- * writes the mode and then reads the marks. So one of them sees the other.
+ * writes the mode and then reads the marks. So one of them sees the other, given a fence in between,
+ * which the closer has the kernel make in every thread: the thunk pays for none.
  */
 #pragma once
 
@@ -82,6 +83,8 @@ void gate_exempt_thread(void);
 /* While the sum of the changes is positive, every call passes and the gate does not settle. */
 void gate_prop_open(int change);
 
+/* Does the slow part of a process's first `gate_settle`, which is then not in the pause. */
+void gate_warm_up(void);
 /* Enters the mode, and waits for the calls that it would not admit. If time runs out, `why` says for what. */
 bool gate_settle(enum mode mode, int64_t deadline, struct control_text *why);
 void gate_open(void);

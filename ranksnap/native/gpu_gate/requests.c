@@ -1,7 +1,7 @@
 /*
  * ranksnap/node/gpu/gate.py is the keeper's end.
  *
- *   survey              changes nothing
+ *   survey              holds nothing
  *   drain MILLISECONDS  hold new work, and wait for captures, blocking calls and the GPUs
  *   close MILLISECONDS  hold every call, and wait for those that have begun
  *   open                let all calls go on
@@ -43,7 +43,9 @@ static enum control_status handle(const char *verb, char *body, struct control_t
 		settled = gate_settle(CLOSED, deadline, answer);
 	else if (!strcmp(verb, "open"))
 		gate_open();
-	else if (strcmp(verb, "survey"))
+	else if (!strcmp(verb, "survey"))
+		gate_warm_up();
+	else
 		return CONTROL_UNKNOWN;
 	if (!settled) {
 		gate_open();

@@ -250,6 +250,11 @@ static int export_ipc(void *shareable, uintptr_t pointer)
 	return export_from(POINTERS, IPC, shareable, pointer, 0, 0);
 }
 
+static int export_ipc_event(void *shareable, uintptr_t event)
+{
+	return export_from(OBJECTS, IPC, shareable, event, 0, 0);
+}
+
 /* For a function that stores a name through its first argument, and has at most three more. */
 #define ACQUIRES(observer, space, kind)                                                   \
 	static int observer(uintptr_t *name, uintptr_t b, uintptr_t c, uintptr_t d)       \
@@ -280,6 +285,15 @@ static int import_ipc(uintptr_t *pointer, struct ipc_handle handle, unsigned fla
 	return status;
 }
 
+static int import_ipc_event(uintptr_t *event, struct ipc_handle handle)
+{
+	const int status = DRIVER(import_ipc_event)(event, handle);
+
+	if (!status)
+		acquired(OBJECTS, *event, IPC, false);
+	return status;
+}
+
 const struct observer sharing_observers[] = {
 	{ "cuMemCreate", create },
 	{ "cuMemMap", map },
@@ -297,6 +311,9 @@ const struct observer sharing_observers[] = {
 	{ "cuIpcGetMemHandle", export_ipc },
 	{ "cuIpcOpenMemHandle", import_ipc },
 	{ "cuIpcCloseMemHandle", release_pointer },
+	{ "cuIpcGetEventHandle", export_ipc_event },
+	{ "cuIpcOpenEventHandle", import_ipc_event },
+	{ "cuEventDestroy", release_object },
 	{ "cuMemFree", release_pointer },
 	{ "cuMemFreeAsync", release_pointer },
 	{ "cuImportExternalMemory", import_external },

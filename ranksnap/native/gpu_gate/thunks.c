@@ -30,7 +30,7 @@ _Static_assert(offsetof(struct thread, place) == 0 && offsetof(struct thread, re
 	"mov gate_self@gottpoff(%rip), %r10; mov %fs:(%r10), %r10\n"                              \
 	"test %r10, %r10; jz 3f\n"                                                                \
 	"cmpl $0, (%r10); jne 2f\n"                                                               \
-	"lock incl (%r10)\n"                                                                      \
+	"movl $1, (%r10)\n"                                                                       \
 	"cmpl $0, gate_mode(%rip); jne 3f\n"                                                      \
 	"1: mov %r11, 24(%r10); incq 32(%r10); mov %rbx, 16(%r10)\n"                              \
 	".cfi_remember_state\n"                                                                   \
@@ -67,7 +67,7 @@ _Static_assert(offsetof(struct thread, place) == 0 && offsetof(struct thread, re
 	"adrp x10, :gottprel:gate_self; ldr x10, [x10, :gottprel_lo12:gate_self]\n"               \
 	"mrs x9, tpidr_el0; ldr x9, [x9, x10]; cbz x9, 3f\n"                                      \
 	"ldr w10, [x9]; cbnz w10, 2f\n"                                                           \
-	"mov w10, 1; stlr w10, [x9]\n"                                                            \
+	"mov w10, 1; str w10, [x9]\n"                                                             \
 	"adrp x10, gate_mode; add x10, x10, :lo12:gate_mode; ldar w10, [x10]; cbnz w10, 3f\n"     \
 	"1: ldr x10, [x9, 32]; add x10, x10, 1; stp x17, x10, [x9, 24]; stp x30, x19, [x9, 8]\n"  \
 	".cfi_remember_state\n"                                                                   \

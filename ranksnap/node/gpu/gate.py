@@ -49,7 +49,8 @@ class Report:
 
     def problem(self, hooks_to_come: bool = False) -> str | None:
         if self.fault:
-            return f"the gate on the CUDA calls of {self.process} is not whole: {self.fault}. Restart the job"
+            remedy = "`checkpoint --files-only` can still save the job's --include files"
+            return f"the gate of {self.process} cannot hold all its CUDA calls: {self.fault}. {remedy}"
         if not self.shares or hooks_to_come:
             return None
         kinds = ", ".join(_SHARED.get(kind, printable(kind)) for kind in self.shares)

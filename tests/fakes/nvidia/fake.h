@@ -43,6 +43,7 @@ bool read_mailbox(int pid, struct mailbox *copy);
 
 int cuInit(unsigned flags);
 int cuGetErrorString(int error, const char **text);
+int cuEventCreate(uint64_t **event);
 int cuMemcpy(void *to, const void *from, size_t size);
 int cuLaunchHostFunc(void *stream, void (*function)(void *), void *argument);
 

@@ -2,6 +2,7 @@
 #include "fake.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #define MOST 64
 #define BASE 0x300000000000
@@ -30,16 +31,35 @@ static int export(int *shareable, uint64_t handle, int type)
 
 #define MAKES(name) int name(uint64_t *handle) { return make(handle); }
 #define DROPS(name) int name(uint64_t handle) { return drop(handle); }
-#define EXPORTS(name) int name(int *shareable, uint64_t handle, int type) { return export(shareable, handle, type); }
 
 MAKES(cuMemCreate) MAKES(cuMemImportFromShareableHandle) MAKES(cuMulticastCreate) DROPS(cuMemRelease)
-MAKES(cuMemPoolCreate) MAKES(cuMemPoolImportFromShareableHandle) DROPS(cuMemPoolDestroy)
+MAKES(cuMemPoolCreate) MAKES(cuMemPoolImportFromShareableHandle)
 MAKES(cuMemPoolImportPointer) DROPS(cuMemFreeAsync)
 MAKES(cuIpcOpenMemHandle_v2) DROPS(cuIpcCloseMemHandle)
 MAKES(cuImportExternalMemory) DROPS(cuDestroyExternalMemory)
-EXPORTS(cuMemExportToShareableHandle) EXPORTS(cuMemPoolExportToShareableHandle)
+
+int cuMemExportToShareableHandle(int *shareable, uint64_t handle, int type) { return export(shareable, handle, type); }
+
+/* As in the real driver, a pool keeps a copy of the descriptor that it has exported. */
+static int kept[MOST];
+
+int cuMemPoolExportToShareableHandle(int *descriptor, uint64_t pool)
+{
+	return export(descriptor, pool, 1) ?: (kept[pool] = dup(*descriptor)) < 0;
+}
+
+int cuMemPoolDestroy(uint64_t pool)
+{
+	if (exists(pool) && kept[pool])
+		kept[pool] = close(kept[pool]);
+	return drop(pool);
+}
 
 int cuIpcGetMemHandle(void *handle, uint64_t address) { return handle && address ? OK : INVALID_VALUE; }
+
+int cuIpcGetEventHandle(void *handle, void *event) { return handle && event ? OK : INVALID_VALUE; }
+
+int cuIpcOpenEventHandle(uint64_t **event) { return cuEventCreate(event); }
 
 int cuMemFree_v2(uint64_t address) { return address < MOST ? INVALID_VALUE : OK; }
 
