@@ -68,6 +68,7 @@ def test_every_call_is_held_and_counted_on_arm_too(ranks):
     make = ["make", f"CC={compiler}", f"OUT={folder}", f"BUILD={folder}"]
     subprocess.run(make, cwd=native.SOURCES / "gpu_gate", check=True)
     build_driver(compiler, folder)
+    (folder / "gpus").touch()
     emulator = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-E", f"LD_LIBRARY_PATH={folder}"]
     emulator += ["-E", f"LD_PRELOAD={folder / 'preload' / GATE_LIBRARY}"]
     emulator.append(str(build_routes(compiler, "-O1", folder, folder)))

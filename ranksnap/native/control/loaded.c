@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <link.h>
 #include <stdint.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -171,11 +172,26 @@ bool is_in_library(const void *address, const char *soname)
 	return is_named(&library, soname);
 }
 
+/* An executable segment may hold constants too, as on Arm. The unwinder's sorted index spans only functions. */
 bool is_code(const void *address)
 {
-	struct library library;
+	static const unsigned char usual_encodings[4] = { 1, 0x1b, 0x03, 0x3b };
+	const struct {
+		unsigned char encodings[4];
+		int32_t frames;
+		uint32_t count;
+		struct {
+			int32_t start, frame;
+		} functions[];
+	} *index;
+	struct dl_find_object object;
+	intptr_t offset;
 
-	return find(&library, holds, address) && segment_at(&library, PT_LOAD, address)->p_flags & PF_X;
+	if (_dl_find_object((void *)address, &object) || !(index = object.dlfo_eh_frame) ||
+	    memcmp(index->encodings, usual_encodings, sizeof(usual_encodings)) || !index->count)
+		return false;
+	offset = (intptr_t)address - (intptr_t)index;
+	return index->functions[0].start <= offset && offset <= index->functions[index->count - 1].start;
 }
 
 static bool store(const struct library *library, void *place, Elf64_Addr value)

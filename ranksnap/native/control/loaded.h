@@ -14,7 +14,7 @@ void *own_function(const char *name);
 
 /* Takes no lock, unlike dladdr, and calls nothing that a sanitizer intercepts. */
 bool is_in_library(const void *address, const char *soname);
-/* Whether the address is in an executable segment of any loaded object. */
+/* Whether the address lies among the functions of a loaded object. */
 bool is_code(const void *address);
 
 /* Points one library's calls of an imported function at another. False if it is not loaded. */

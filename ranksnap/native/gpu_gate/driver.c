@@ -33,6 +33,8 @@ static void gate_table(void **table)
 	const uintptr_t size = (uintptr_t)table[0];
 	const bool sized = size <= LARGEST_TABLE;
 
+	if (!is_code(gate_self->entry->function))
+		gate_fault("it cannot tell the driver's functions from its data");
 	for (size_t i = 0; sized ? i < size / sizeof(*table) : is_code(table[i]); i++)
 		if (is_in_library(table[i], LIBCUDA) && is_code(table[i]) &&
 		    !overwrite_pointer(&table[i], entry_thunk(NULL, table[i])))
