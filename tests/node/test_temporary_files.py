@@ -1,11 +1,14 @@
 """Temporary files travel with a job, between nodes that have a /tmp each."""
 
 import os
+import sys
 from pathlib import Path
 from textwrap import dedent
 
 import pytest
 
+from ranksnap.node.image import Image
+from ranksnap.node.job_files.steps import saved_footprint
 from tests.cluster import Cluster, wait_until
 from tests.node.script import Script
 from tests.node.test_users import OTHER, USER, UsersJob
@@ -17,7 +20,9 @@ LIMIT_MIB = 16
 
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory, tools):
-    cluster = Cluster(tmp_path_factory.mktemp("lab"), tools=tools, temporary_mib=LIMIT_MIB)
+    cluster = Cluster(
+        tmp_path_factory.mktemp("lab"), tools=tools, temporary_mib=LIMIT_MIB, keep_warm_seconds=600
+    )
     try:
         yield cluster.up("--nodes", 2, "--private-tmp")
     finally:
@@ -165,7 +170,7 @@ WENT_ON = """
 """
 
 
-def test_where_the_job_went_on_its_scratch_files_go_back_and_its_log_does_not(lab, new_job):
+def test_where_the_job_went_on_its_scratch_files_go_back_and_its_log_does_not(lab, new_job, tools):
     later = phases(on="os.unlink(work / 'removed'); write('second')")
     job = new_job(Script).start(WENT_ON, later)
     work = on(lab, "n1", "/tmp/went-on")
@@ -174,6 +179,10 @@ def test_where_the_job_went_on_its_scratch_files_go_back_and_its_log_does_not(la
     turn(job, "on")
     job.do("kill")
     (job.folder / "on").unlink()
+    (image,) = map(Image, lab.home.glob("nodes/n1/images/warm-*"))
+    described = {file.path: file for file in saved_footprint(tools, image).files}
+    assert described["/tmp/went-on/scratch"].size == len("first\n"), "as at the dump, with the keeper gone"
+    assert described[os.path.realpath(sys.executable)].digest
 
     restored = job.do("restore")
     found = {file.name: file.read_text() for file in work.iterdir()}

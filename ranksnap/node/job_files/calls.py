@@ -9,6 +9,7 @@ import struct
 import sys
 import termios
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 NO_MOUNTS, NO_MAGIC_LINKS, NO_LINKS, IN_ROOT = 0x1, 0x2, 0x4, 0x10
@@ -18,7 +19,7 @@ _OPENAT2 = 437  # the same on every architecture
 _SETGROUPS = {"x86_64": 116, "aarch64": 159, "ppc64le": 81}
 _AT_EMPTY_PATH = 0x1000
 _HANDLE_HEADER, _LONGEST_HANDLE = struct.Struct("=Ii"), 128
-_CAPABILITIES_VERSION = 0x20080522
+_CAPABILITIES_HEADER, _CAPABILITY_SETS = struct.pack("=Ii", 0x20080522, 0), struct.Struct("=6I")
 _STATFS_SIZE = 256
 _EVENT_HEADER = 24
 _NO_REPLACE = 1
@@ -88,31 +89,32 @@ class Rights(NamedTuple):
 
 
 def own_rights() -> Rights:
-    sets = _capability_sets()[1]
-    return Rights(os.geteuid(), os.getegid(), tuple(os.getgroups()), sets[0] | sets[3] << 32)
+    low, _, _, high, _, _ = _capability_sets()
+    return Rights(os.geteuid(), os.getegid(), tuple(os.getgroups()), low | high << 32)
 
 
 def assume(rights: Rights) -> None:
     """For this thread alone, which can take its own back: it keeps the capabilities that it is permitted."""
-    _use_capabilities(~0)
-    groups = (ctypes.c_uint32 * len(rights.groups))(*rights.groups)
+    _checked(_libc.capset(_CAPABILITIES_HEADER, _with_effective(~0)))
+    groups = struct.pack(f"={len(rights.groups)}I", *rights.groups)
     # The C library's setgroups would change every thread.
-    _checked(_libc.syscall(ctypes.c_long(_SETGROUPS[platform.machine()]), ctypes.c_long(len(groups)), groups))
+    _checked(_libc.syscall(_SETGROUPS[platform.machine()], len(rights.groups), groups))
     for change, number in ((_libc.setfsgid, rights.gid), (_libc.setfsuid, rights.uid)):
         change(number)
         if change(-1) & 0xFFFFFFFF != number:  # these calls report no error
             raise PermissionError(errno.EPERM, f"cannot act as user {rights.uid}")
-    _use_capabilities(rights.capabilities)
+    _checked(_libc.capset(_CAPABILITIES_HEADER, _with_effective(rights.capabilities)))
 
 
-def _capability_sets() -> tuple[bytes, "ctypes.Array[ctypes.c_uint32]"]:
+def _capability_sets() -> tuple[int, ...]:
     """Effective, permitted and inheritable: first their low halves, then their high ones."""
-    header, sets = struct.pack("=Ii", _CAPABILITIES_VERSION, 0), (ctypes.c_uint32 * 6)()
-    _checked(_libc.capget(header, sets))
-    return header, sets
+    sets = ctypes.create_string_buffer(_CAPABILITY_SETS.size)
+    _checked(_libc.capget(_CAPABILITIES_HEADER, sets))
+    return _CAPABILITY_SETS.unpack(sets.raw)
 
 
-def _use_capabilities(wanted: int) -> None:
-    header, sets = _capability_sets()
+@cache
+def _with_effective(wanted: int) -> bytes:
+    sets = list(_capability_sets())
     sets[0], sets[3] = sets[1] & wanted, sets[4] & wanted >> 32
-    _checked(_libc.capset(header, sets))
+    return _CAPABILITY_SETS.pack(*sets)

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from ranksnap.model.errors import StepError
+from ranksnap.model.host import OpenFile
 from ranksnap.node import processes, wire
 from ranksnap.node.job_files.stamps import Stamp
 
@@ -30,6 +31,8 @@ class Creations:
         """The folder in which the job was first started."""
         self.folders: dict[str, str | None] = {}
         """The temporary folders, each with the reason if the record of it is not whole."""
+        self.described: dict[str, tuple[object, OpenFile]] = {}
+        """What the last look found, and the file's state then. So preflight spares the pause this work."""
 
     def begin(self, job: str, uid: int, working: str, part: str | None = None) -> None:
         self.stamp, self.working = Stamp(job, uid, part or secrets.token_hex(4)), working

@@ -37,7 +37,7 @@ class PutBack:
         self._aside = f"ranksnap-replaced-{operation}"
         files = [entry.file for entry in saved.carried]
         self.homecoming = Homecoming(check, creations.stamp.job, files, saved.part, self._begins)
-        self._placed: dict[str | None, str] = {}
+        self._placed: dict[object, str] = {}
         """A path of each file, for its other hard links."""
         self._displaced: list[tuple[str, str]] = []
         self.adopted: list[tuple[bytes, str, str]] = []
@@ -81,7 +81,7 @@ class PutBack:
                 with suppress(OSError):  # a file system without handles has no record
                     self.adopted.append((recorder.folder_key(folder.fd), name, how))
         if plan is not Plan.LEAVE:
-            self._placed.setdefault(file.identity, path)
+            self._placed.setdefault(_inode(file), path)
             if stat.S_ISDIR(file.mode or 0):
                 self._set_mode(path, (file.mode or 0) | stat.S_IRWXU)
                 afterwards.callback(self._finish_folder, file, plan)
@@ -119,7 +119,7 @@ class PutBack:
             raise
 
     def _link_to_twin(self, folder: Found, draft: str, entry: Carried) -> bool:
-        if not (twin := self._placed.get(entry.file.identity)):
+        if not (twin := self._placed.get(_inode(entry.file))):
             return False
         with self._root.find(os.path.dirname(twin)) as source, self._root.as_user(), suppress(OSError):
             name = os.path.basename(twin)
@@ -192,3 +192,8 @@ class PutBack:
                 kept = os.fsencode(f"{found.stat.st_ino}-{name}")[:255]
                 os.link(name, kept, src_dir_fd=folder.fd, dst_dir_fd=aside.fd, follow_symlinks=False)
         self._displaced.append((path, os.path.join(top, self._aside)))
+
+
+def _inode(file: OpenFile) -> object:
+    """An identity alone may be repeated on another file system."""
+    return file.identity, file.size, file.modified, file.mode

@@ -153,8 +153,10 @@ class JobRoot:
 
     def permits(self, found: Found, access: int) -> bool:
         """The owner of a file could give itself any right to it."""
+        if found.stat.st_uid == self.owner.uid:
+            return True
         with self.as_user():
-            return found.stat.st_uid == self.owner.uid or os.access(found.name, access, effective_ids=True)
+            return os.access(found.name, access, effective_ids=True)
 
     @contextmanager
     def reading(self, found: Found) -> Iterator[int]:

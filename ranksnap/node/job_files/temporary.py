@@ -61,6 +61,7 @@ class Temporary(ExitStack):
         self._root = root
         self._creations = creations
         self._left_out = [*included, *([] if root.owner.container else [str(paths.node_dir().resolve())])]
+        self._earlier, creations.described = creations.described, {}
         self._tops: dict[str, Found] = {}
         for folder in sorted(creations.folders, key=len, reverse=True):
             with suppress(OSError):
@@ -89,16 +90,29 @@ class Temporary(ExitStack):
             return None
         with ExitStack() as stack:
             stack.enter_context(found)
-            if not (how := self._why(path, roles, found)):
+            state, file = self._earlier.get(path, (None, None))
+            if roles != {"closed"} or state != self._state(path, found):
+                file = self._describe(path, roles, found, folder)
+            if not file:
                 return None
-            if how == "made" or (found.stat.st_uid == self._root.owner.uid and self._written(path, roles)):
-                stamps.put(found.fd, self._creations.stamp._replace(made=how == "made"))
-                found.stat = os.fstat(found.fd)
-            working = self._creations.working
-            in_working = len(working) > len(folder) and is_within(path, [working])
-            file = describe(self._root, path, roles, found, how, in_working)
+            if roles == {"closed"}:
+                self._creations.described[path] = self._state(path, found), file
             stack.pop_all()
         return file, found
+
+    def _state(self, path: str, found: Found) -> object:
+        now = found.stat
+        return self.record.get(path), now.st_ino, now.st_ctime_ns, now.st_size, now.st_mode
+
+    def _describe(self, path: str, roles: set[Role], found: Found, folder: str) -> OpenFile | None:
+        if not (how := self._why(path, roles, found)):
+            return None
+        if how == "made" or (found.stat.st_uid == self._root.owner.uid and self._written(path, roles)):
+            stamps.put(found.fd, self._creations.stamp._replace(made=how == "made"))
+            found.stat = os.fstat(found.fd)
+        working = self._creations.working
+        in_working = len(working) > len(folder) and is_within(path, [working])
+        return describe(self._root, path, roles, found, how, in_working)
 
     def above(self, carried: Iterable[str]) -> list[str]:
         """The folders that lead to those paths, from their temporary folder on."""
