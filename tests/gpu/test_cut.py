@@ -6,6 +6,7 @@ from ranksnap.model import cut
 from ranksnap.model.errors import NotQuiet
 from ranksnap.node.collectives import Cut
 from ranksnap.node.gpu import Gpus
+from ranksnap.node.gpu.gate import NCCL_WITHOUT_SHARING
 from ranksnap.node.hooks import Hooks
 from tests.cluster import wait_until
 from tests.gpu.ranks import Ranks, agree
@@ -14,7 +15,7 @@ from tests.gpu.ranks import Ranks, agree
 @pytest.mark.parametrize("nodes", [1, 3])
 def test_gpus_lock_at_a_cut_every_time(fake, ranks, nodes):
     processes = ranks.start("nccl_rank.py", 3, 3)
-    holder, gpus = Cut(ranks.control), Gpus(fake.tools)
+    holder, gpus = Cut(ranks.control), Gpus(fake.tools, gate=ranks.gate)
     for _ in range(10):
         reports = agree(holder, [processes[i::nodes] for i in range(nodes)])
         assert cut.agreed(reports), cut.obstacles(reports)
@@ -29,7 +30,7 @@ def test_gpus_lock_at_a_cut_every_time(fake, ranks, nodes):
 
 def test_a_late_rank_is_named_and_without_a_cut_its_peer_cannot_be_locked(fake, ranks):
     processes = ranks.start("nccl_rank.py", 2, 2)
-    holder, gpus = Cut(ranks.control), Gpus(fake.tools)
+    holder, gpus = Cut(ranks.control), Gpus(fake.tools, gate=ranks.gate)
     (ranks.folder / "late.1").touch()
     wait_until((ranks.folder / "stalled.1").exists)
 
@@ -50,7 +51,7 @@ def test_a_late_rank_is_named_and_without_a_cut_its_peer_cannot_be_locked(fake, 
 
 def test_ranks_stop_at_the_same_safepoint_where_hooks_may_communicate(fake, ranks):
     processes = ranks.start("nccl_rank.py", 2, 2, "--safepoint")
-    holder, hooks, gpus = Cut(ranks.control), Hooks(ranks.control), Gpus(fake.tools)
+    holder, hooks, gpus = Cut(ranks.control), Hooks(ranks.control), Gpus(fake.tools, gate=ranks.gate)
     for _ in range(5):
         reports = agree(holder, [processes[:1], processes[1:]])
         assert cut.agreed(reports), cut.obstacles(reports)
@@ -77,8 +78,8 @@ def test_nccl_ranks_that_share_a_gpu_are_refused(fake, ranks):
     processes = ranks.start("nccl_rank.py", 3, 3)
     nccl_ranks = Cut(ranks.control).nccl_ranks(processes)
 
-    assert Gpus(fake.tools).survey(processes[:2], nccl_ranks).problems == ()
-    (problem,) = Gpus(fake.tools).survey(processes, nccl_ranks).problems
+    assert Gpus(fake.tools, gate=ranks.gate).survey(processes[:2], nccl_ranks).problems == ()
+    (problem,) = Gpus(fake.tools, gate=ranks.gate).survey(processes, nccl_ranks).problems
     assert problem.startswith(f"{processes[0]} and {processes[2]} are NCCL ranks that share GPU-1111")
     ranks.finish()
 
@@ -103,8 +104,8 @@ def test_outside_a_job_the_library_passes_through(ranks):
 @pytest.mark.gpu
 def test_two_real_nccl_ranks_are_quiesced_and_released_fifty_times(tmp_path, tools):
     """Lock and unlock only: ranks that share a GPU fault it after a checkpoint and restore."""
-    ranks = Ranks(tmp_path, tools, {"NCCL_SOCKET_IFNAME": "lo"})
-    holder, gpus = Cut(ranks.control), Gpus(tools)
+    ranks = Ranks(tmp_path, tools, {"NCCL_SOCKET_IFNAME": "lo", **NCCL_WITHOUT_SHARING})
+    holder, gpus = Cut(ranks.control), Gpus(tools, gate=ranks.gate)
     try:
         # NCCL lets two ranks share a GPU only if it takes them for being on two hosts.
         processes = ranks.start("torch_collectives.py", 2, environment=lambda r: {"NCCL_HOSTID": f"host{r}"})

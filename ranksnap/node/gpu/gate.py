@@ -28,10 +28,18 @@ _SHARED = {
     "external": "memory or semaphores imported from another API",
     "descriptor": "open descriptors of exported memory",
 }
-_WITHOUT_SHARING = (
-    "Start the job with NCCL_P2P_DISABLE=1 NCCL_NVLS_ENABLE=0 NCCL_CUMEM_ENABLE=0 NCCL_CUMEM_HOST_ENABLE=0 "
-    "NCCL_SHM_DISABLE=1 (for vLLM, add --disable-custom-all-reduce --enforce-eager and "
-    "VLLM_ALLREDUCE_USE_SYMM_MEM=0), or release the memory in a hook (docs/hooks.md)"
+NCCL_WITHOUT_SHARING = {
+    "NCCL_P2P_DISABLE": "1",
+    "NCCL_NVLS_ENABLE": "0",
+    "NCCL_CUMEM_ENABLE": "0",
+    "NCCL_CUMEM_HOST_ENABLE": "0",
+    "NCCL_SHM_DISABLE": "1",
+}
+"""Only ever suggested: they cost a job its fast paths."""
+_REMEDY = (
+    f"Start the job with {' '.join(map('='.join, NCCL_WITHOUT_SHARING.items()))} (for vLLM, add "
+    "--disable-custom-all-reduce --enforce-eager and VLLM_ALLREDUCE_USE_SYMM_MEM=0), or release the memory "
+    "in a hook (docs/hooks.md)"
 )
 
 
@@ -54,7 +62,7 @@ class Report:
         if not self.shares or hooks_to_come:
             return None
         kinds = ", ".join(_SHARED.get(kind, printable(kind)) for kind in self.shares)
-        return f"{self.process} shares GPU memory ({kinds}), which the driver cannot save. {_WITHOUT_SHARING}"
+        return f"{self.process} shares GPU memory ({kinds}), which the driver cannot save. {_REMEDY}"
 
 
 class Gate:
