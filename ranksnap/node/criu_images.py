@@ -2,8 +2,9 @@
 
 import socket
 import struct
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from ipaddress import ip_address
+from pathlib import Path
 from typing import Any
 
 from ranksnap.model.host import Endpoint, TcpSocket
@@ -15,13 +16,15 @@ _SHUT_BOTH = 3
 
 
 class CriuImages(CriuFolder):
-    _repairs: Sequence[dropped.Repair] = ()
+    _repairs: dropped.Repairs
 
     def sockets(self) -> tuple[TcpSocket, ...]:
         found = (_tcp_socket(entry.isk) for entry in self.files if entry.HasField("isk"))
         return tuple(filter(None, found))
 
-    def prepare(self, addresses: Mapping[str, str], outside: Collection[TcpSocket]) -> None:
+    def prepare(
+        self, addresses: Mapping[str, str], outside: Collection[TcpSocket], root: Path | None = None
+    ) -> None:
         """Moves sockets, closes those that lead outside, lets logs grow, and puts back what CRIU drops."""
         descriptors = self.descriptor_ids()
         for entry in self.files:
@@ -32,14 +35,12 @@ class CriuImages(CriuFolder):
                 _move(entry.isk.dst_addr, addresses)
             elif entry.HasField("reg") and entry.id in descriptors:
                 entry.reg.ClearField("size")  # checked with the target, where growth is allowed
-        self._repairs = dropped.edit(self)
+        self._repairs = dropped.edit(self, root)
         self.write("files.img", self.files)
 
-    def repair(self, ranks: Sequence[Process]) -> None:
-        """After `prepare` and CRIU's restore, with the ranks still stopped."""
-        pids = {rank.job_pid: rank.pid for rank in ranks}
-        for repair in self._repairs:
-            repair(pids)
+    def repair(self, ranks: Sequence[Process]) -> Callable[[], None]:
+        """After `prepare` and CRIU's restore. Returns what is left for when TCP is unlocked."""
+        return self._repairs.make(ranks)
 
 
 def _tcp_socket(entry: Any) -> TcpSocket | None:

@@ -1,12 +1,17 @@
 """What /proc does not tell of the node's Unix sockets, such as the other end of each."""
 
+import os
+import select
 import socket
 import struct
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from ranksnap.node import sock_diag
 
+_SO_PEEK_OFF, _ROOM_FOR_EXTRAS = 42, 2048
+_PEEK = socket.MSG_PEEK | socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC
 _ALL_STATES = 0xFFFFFFFF
 _SHOW = 0x01 | 0x04 | 0x08 | 0x10
 _NAME, _PEER, _WAITING, _QUEUES, _SHUTDOWN = 0, 2, 3, 4, 6
@@ -56,3 +61,36 @@ class Table(Mapping[int, UnixSocket]):
             unsent=unsent,
             shut_down=any(field(_SHUTDOWN)),
         )
+
+
+class Message(NamedTuple):
+    empty: bool
+    sender: bytes
+    extras: list[tuple[int, int, bytes]]
+    """As `recvmsg` gives them. The descriptors in them are the caller's to close."""
+
+
+def peek(sock: socket.socket, whole: bool, extras: bool = False) -> list[Message]:
+    """The first unread message. The `whole` queue only of a stopped job, whose peeks it would upset."""
+    found, offset = list[Message](), sock.getsockopt(socket.SOL_SOCKET, _SO_PEEK_OFF)
+    with ExitStack() as stack, suppress(BlockingIOError):
+        if whole:
+            sock.setsockopt(socket.SOL_SOCKET, _SO_PEEK_OFF, 0)
+            stack.callback(sock.setsockopt, socket.SOL_SOCKET, _SO_PEEK_OFF, offset)
+        while whole or (offset < 0 and not found):
+            data, more, _, sender = sock.recvmsg(longest(sock), _ROOM_FOR_EXTRAS * extras, _PEEK)
+            if not data and sock.type != socket.SOCK_DGRAM and _has_ended(sock):
+                break
+            found.append(Message(not data, os.fsencode(sender or ""), more))
+    return found
+
+
+def longest(sock: socket.socket) -> int:
+    """CRIU fails at a longer message."""
+    return sock.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)
+
+
+def _has_ended(sock: socket.socket) -> bool:
+    poll = select.poll()
+    poll.register(sock, select.POLLRDHUP)
+    return bool(poll.poll(0))

@@ -9,6 +9,7 @@ import json
 import mmap
 import os
 import select
+import signal
 import socket
 import struct
 import subprocess
@@ -87,9 +88,9 @@ def mapped_lock():
         libc.mmap(None, 4096, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
 
 
-@refused("a net namespace descriptor")
+@refused("holds a uts namespace")
 def namespace_file():
-    os.open("/proc/self/ns/net", os.O_RDONLY)
+    os.open("/proc/1/ns/uts", os.O_RDONLY)
 
 
 @refused("an epoll set")
@@ -278,6 +279,12 @@ def leader_exited():
 @refused("is traced by process")
 def traced():
     assert libc.ptrace(0x4206, fork(), None, None) == 0
+
+
+@refused("a blocked SIGTRAP")
+def trapped():
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTRAP])
+    signal.raise_signal(signal.SIGTRAP)
 
 
 @refused("signals a thread that has ended")

@@ -18,6 +18,7 @@ from ranksnap.node import cgroups, preflight, processes, rdma_switches
 from ranksnap.node.preflight import named
 from tests.cluster import wait_until
 from tests.exchange import JOBS, Exchange
+from tests.node.script import Script
 
 # A result gives only the first problems. The argument is any process of the job.
 _LIST_ALL = """
@@ -61,6 +62,23 @@ def test_every_reason_is_given_at_once_and_names_the_rank(lab, new_job):
     reasons = [re.fullmatch(r"(\w+) \(pid \d+ on n1\) (.+)", problem) for problem in problems]
     assert [reason[0] for reason in reasons if expected.get(reason[1], "nothing") not in reason[2]] == []
     assert {reason[1] for reason in reasons} == set(expected)
+
+
+def test_a_state_that_passes_is_no_reason_and_one_that_comes_after_preflight_is_still_seen(new_job):
+    """Each child lives for less time than preflight watches, and there is always one."""
+    before = """
+        import threading
+        def churn():
+            while True:
+                subprocess.Popen(["unshare", "--uts", "sleep", "0.5"])
+                time.sleep(0.1)
+        threading.Thread(target=churn, daemon=True).start()
+        time.sleep(0.2)
+    """
+    job = new_job(Script).start(before)
+    result = job.attempt("checkpoint", stop=True)
+    assert result.state == "rolled_back" and "has its own hostname namespace" in result.error
+    job.finish()
 
 
 def test_a_dry_run_stops_after_preflight_and_warns_of_rdma_that_is_turned_off(lab, new_job):

@@ -5,17 +5,30 @@ ahead of a restore, and returns the repairs that can only be made to the restore
 without notes gets the edits and repairs that need none.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ranksnap.model.process import Process
 from ranksnap.node import processes
 from ranksnap.node.criu_folder import CriuFolder
-from ranksnap.node.dropped import eventfds, family, proc_files, sockets, tiles, timers
-from ranksnap.node.dropped.notes import Notes, Repair
+from ranksnap.node.dropped import datagrams, eventfds, family, kernel_files, options, terminals, tiles, timers
+from ranksnap.node.dropped.notes import Notes, Repair, SocketOption
 from ranksnap.node.dropped.plugin import Plugin
 
-__all__ = ["Repair", "edit", "note"]
+__all__ = ["Repairs", "edit", "note"]
+
+
+class Repairs:
+    def __init__(self, repairs: Sequence[Repair], socket_options: Sequence[SocketOption]) -> None:
+        self._repairs = repairs
+        self._options = socket_options
+
+    def make(self, ranks: Sequence[Process]) -> Callable[[], None]:
+        """The ranks are still stopped. Returns what is left for when TCP is unlocked."""
+        pids = {rank.job_pid: rank.pid for rank in ranks}
+        for repair in self._repairs:
+            repair(pids)
+        return options.set_options(self._options, pids)
 
 
 def note(folder: Path, ranks: Sequence[Process]) -> None:
@@ -25,22 +38,25 @@ def note(folder: Path, ranks: Sequence[Process]) -> None:
         semaphores=tuple(eventfds.semaphores(held)),
         timerfds=tuple(timers.timerfds(held)),
         fired=tuple(fired for rank in ranks for fired in timers.fired(rank)),
-        options=tuple(sockets.options(held)),
+        queues=tuple(datagrams.queues(held)),
+        options=tuple(options.changed(held)),
     ).write(folder)
 
 
-def edit(images: CriuFolder) -> list[Repair]:
-    """The caller writes `images.files` back."""
+def edit(images: CriuFolder, root: Path | None) -> Repairs:
+    """`root` is the job's, and None for one that is yet to be made. The caller writes `images.files` back."""
     notes, plugin = Notes.read(images.folder), Plugin(images)
     repairs = [
         *timers.rearm_timerfds(images, notes.timerfds),
-        *proc_files.put_off(images),
-        *sockets.put_off_outside_peers(images),
-        sockets.set_options(notes.options),
+        *kernel_files.put_off_proc(images),
+        *(kernel_files.put_off_cgroups(images, root) if root else ()),
+        *datagrams.put_off_outside_peers(images),
+        datagrams.send_again(notes.queues),
         tiles.permit,
     ]
+    terminals.edit(images, root)
     timers.edit(images, notes.fired)
     eventfds.edit(images, notes.semaphores, plugin)
     family.edit(images, plugin)
     plugin.write()
-    return repairs
+    return Repairs(repairs, notes.options)

@@ -1,6 +1,6 @@
 """What is written beside a CRIU image, and is not in it. Processes go by their ids in the job."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from ranksnap.model.process import Process
@@ -12,6 +12,10 @@ Held = Sequence[tuple[Process, int, str]]
 """Each descriptor of each rank, with what it leads to."""
 Repair = Callable[[Mapping[int, int]], None]
 """It is given each restored process's id on the node, by its id in the job."""
+
+
+def distinct_sockets(held: Held) -> Iterable[tuple[Process, int]]:
+    return {link: (rank, fd) for rank, fd, link in held if link.startswith("socket:")}.values()
 
 
 class Descriptor(Record):
@@ -32,6 +36,11 @@ class SocketOption(Descriptor):
     """In hexadecimal."""
 
 
+class Queue(Descriptor):
+    senders: tuple[Descriptor | None, ...]
+    """Of each unread datagram, if that is a socket of the job's with a name."""
+
+
 class Fired(Record):
     """A timer whose signal was waiting when the dump ended."""
 
@@ -45,6 +54,7 @@ class Notes(Record):
     semaphores: tuple[Descriptor, ...] = ()
     timerfds: tuple[Timerfd, ...] = ()
     fired: tuple[Fired, ...] = ()
+    queues: tuple[Queue, ...] = ()
     options: tuple[SocketOption, ...] = ()
 
     def write(self, folder: Path) -> None:

@@ -12,6 +12,8 @@ from contextlib import suppress
 
 from ranksnap.node import processes, syscalls
 from ranksnap.node.dropped import eventfds, timers
+from ranksnap.node.job_files import calls
+from ranksnap.node.job_files.root import Found
 from ranksnap.node.preflight import named, network, pipes, unix
 from ranksnap.node.preflight.look import CLOSE_IT, SEE_LIMITS, Descriptor, Faults, Look, examine
 
@@ -60,9 +62,11 @@ def _of(look: Look, queues: unix.Queues, held: Descriptor) -> Iterator[str]:
             yield f"has a pidfd ({held}) for a thread, or for a process outside the job. {CLOSE_IT}"
     elif name == "[io_uring]":
         yield IO_URING
+    elif os.path.lexists(jobs := f"/proc/{look.ranks[0].pid}/ns/{kind}"):
+        if held.link != os.readlink(jobs):
+            yield f"holds a {kind} namespace ({held}) that is not the job's. {CLOSE_IT}"
     elif kind != "pipe" and held.link not in _PLAIN:
-        what = name.strip("[]") if kind == "anon_inode" else f"{kind} namespace" if name else kind
-        yield f"has a {what} descriptor, which cannot be saved. {CLOSE_IT}"
+        yield f"has a {name.strip('[]') or kind} descriptor, which cannot be saved. {CLOSE_IT}"
 
 
 def _epoll(look: Look, held: Descriptor) -> Iterator[str]:
@@ -112,15 +116,17 @@ def _inotify(look: Look, held: Descriptor) -> Iterator[str]:
 def _has_name(look: Look, device: int, handle: bytes) -> bool:
     """The kernel tells only a watched file's handle, which means nothing on another node."""
     for mount in (mount for mount in look.mounts.values() if mount.device == device):
-        with suppress(OSError):
-            folder = os.open(f"{look.root}{mount.point}", os.O_DIRECTORY | os.O_NOFOLLOW)
-            try:
-                fd = syscalls.open_by_handle(folder, handle)
-            finally:
-                os.close(folder)
-            try:
-                if look.is_at(os.readlink(f"/proc/self/fd/{fd}"), os.fstat(fd)):
-                    return True
-            finally:
-                os.close(fd)
+        with (
+            suppress(OSError),
+            Found(os.open(f"{look.root}{mount.point}", os.O_DIRECTORY | os.O_NOFOLLOW)) as top,
+            Found(calls.open_handle(top.fd, handle)) as file,
+        ):
+            if look.is_at(os.readlink(file.name), file.stat) or _is_removed_and_open(look, file.stat):
+                return True
     return False
+
+
+def _is_removed_and_open(look: Look, file: os.stat_result) -> bool:
+    """CRIU then watches its own copy."""
+    removed = (held for held in look.descriptors if held.link.endswith(" (deleted)"))
+    return not file.st_nlink and any(os.path.samestat(os.stat(held.path), file) for held in removed)

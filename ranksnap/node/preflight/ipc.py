@@ -1,5 +1,6 @@
 """The job's IPC namespace. CRIU saves System V's objects, and drops POSIX message queues."""
 
+import errno
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,10 @@ def _queues(pid: int) -> Iterator[str]:
         root = thread.submit(_mount, pid).result()
         names = os.listdir(f"/proc/self/fd/{root}")
         thread.submit(os.close, root)
+    except OSError as error:
+        if error.errno != errno.ENODEV:  # the kernel has no such queues
+            raise
+        names = []
     finally:
         thread.shutdown(wait=False)
     for name in sorted(names):

@@ -1,6 +1,7 @@
 """The state of each process and thread."""
 
 import os
+import signal
 from collections.abc import Iterator
 
 from ranksnap.model.process import Process
@@ -64,7 +65,10 @@ def _thread(look: Look, rank: Process, tid: int, jobs: dict[str, str | None]) ->
             f"has its own {' and '.join(own)} namespace, which cannot be saved. Make it before "
             f"`ranksnap run`, as a container does, {SEE_LIMITS}"
         )
-    if tracer := int(processes.read_fields(rank.pid, f"task/{tid}/status").get("TracerPid", "0")):
+    status = processes.read_fields(rank.pid, f"task/{tid}/status")
+    if any(int(status.get(queue, "0"), 16) >> signal.SIGTRAP - 1 & 1 for queue in ("SigPnd", "ShdPnd")):
+        yield f"has a blocked SIGTRAP waiting, which cannot be saved. Unblock it, {SEE_LIMITS}"
+    if tracer := int(status.get("TracerPid", "0")):
         yield f"is traced by process {tracer}, such as a debugger or a profiler. Detach that first."
     if processes.stat_fields(tid)[_POLICY:][:1] == [_DEADLINE]:
         yield f"has a thread under SCHED_DEADLINE, which cannot be restored. Use another policy, {SEE_LIMITS}"

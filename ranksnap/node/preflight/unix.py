@@ -6,26 +6,23 @@ import select
 import socket
 from collections.abc import Iterator
 
-from ranksnap.node import processes, tcp
+from ranksnap.node import processes, tcp, unix_sockets
+from ranksnap.node.dropped import datagrams
 from ranksnap.node.preflight.look import CLOSE_IT, SEE_LIMITS, Descriptor, Faults, Look, examine
 
-_SO_PEEK_OFF, _SCM_PIDFD = 42, 4
-_LONGEST, _ROOM_FOR_FDS = 1 << 18, 2048
-_PEEK = socket.MSG_PEEK | socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC
+_WITH_FDS = (socket.SCM_RIGHTS, 4)  # the second is SCM_PIDFD
 _READ_IT = f"Read it, {SEE_LIMITS}"
 
 
 class Queues:
-    """Peeks at unread messages, and adds the descriptors in them to the look.
-
-    In a running job only a socket's first message is seen, since more would disturb the job's own peeks.
-    """
+    """Peeks at unread messages, and adds the descriptors in them to the look."""
 
     def __init__(self, look: Look) -> None:
         self._look = look
         self.held: set[int] = set()
         """The inodes of the job's sockets."""
         self.all_seen = True
+        """False if a socket of the job's may wait behind a message, in a running job."""
 
     def faults(self) -> Faults:
         for held in self._look.descriptors:  # which grows meanwhile
@@ -43,54 +40,33 @@ class Queues:
                 yield from self._messages(held, sock)
 
     def _messages(self, held: Descriptor, sock: socket.socket) -> Iterator[str]:
-        look, offset = self._look, sock.getsockopt(socket.SOL_SOCKET, _SO_PEEK_OFF)
-        before, passing = len(look.descriptors), int(held.field("scm_fds"))
-        if look.frozen and (passing or sock.type != socket.SOCK_STREAM):
-            sock.setsockopt(socket.SOL_SOCKET, _SO_PEEK_OFF, 0)
-            try:
-                while (faults := self._peek(held, sock)) is not None:
-                    yield from faults
-            finally:
-                sock.setsockopt(socket.SOL_SOCKET, _SO_PEEK_OFF, offset)
-        elif offset < 0:
-            yield from self._peek(held, sock) or ()
-        self.all_seen &= len(look.descriptors) - before >= passing
-
-    def _peek(self, held: Descriptor, sock: socket.socket) -> list[str] | None:
-        """The faults of the next message, or None if there is none."""
-        look, found = self._look, []
-        try:
-            data, extras, _, sender = sock.recvmsg(_LONGEST, _ROOM_FOR_FDS, _PEEK)
-        except BlockingIOError:
-            return None
-        if not data and (sock.type == socket.SOCK_STREAM or look.unix[held.inode].shut_down):
-            return None
-        for _, kind, extra in extras:
-            if kind != socket.SCM_RIGHTS:
-                found.append(
-                    f"has an unread message with credentials ({held}), which cannot be saved. {_READ_IT}"
-                )
-            for fd in array.array("i", extra) if kind in (socket.SCM_RIGHTS, _SCM_PIDFD) else ():
-                look.callback(os.close, fd)
-                look.descriptors.append(
-                    Descriptor(held.rank, os.getpid(), fd, os.readlink(f"/proc/self/fd/{fd}"))
-                )
-        if not data:
-            found.append(f"has an unread empty message ({held}), which would be lost. {_READ_IT}")
-        if (
-            sender
-            and sock.type == socket.SOCK_DGRAM
-            and not self._only_sender(held.inode, os.fsencode(sender))
-        ):
-            found.append(
-                f"has an unread datagram ({held}), which would lose its sender's address. {_READ_IT}"
+        look, passing = self._look, int(held.field("scm_fds"))
+        whole = look.frozen and (passing > 0 or sock.type != socket.SOCK_STREAM)
+        messages = unix_sockets.peek(sock, whole, extras=True)
+        extras = [extra for message in messages for extra in message.extras]
+        fds = [fd for _, kind, data in extras if kind in _WITH_FDS for fd in array.array("i", data)]
+        for fd in fds:
+            look.callback(os.close, fd)
+            look.descriptors.append(
+                Descriptor(held.rank, os.getpid(), fd, os.readlink(f"/proc/self/fd/{fd}"))
             )
-        return found
+        self.all_seen &= len(fds) >= passing
+        if any(kind != socket.SCM_RIGHTS for _, kind, _ in extras):
+            yield f"has an unread message with credentials ({held}), which cannot be saved. {_READ_IT}"
+        # The kernel shows an empty one only once to a peek with an offset.
+        if not look.unix[held.inode].unread or any(message.empty for message in messages):
+            yield f"has an unread empty message ({held}), which would be lost. {_READ_IT}"
+        senders = {message.sender for message in messages if message.sender}
+        if senders and sock.type == socket.SOCK_DGRAM and not self._keeps_senders(held, senders, passing):
+            yield f"has an unread datagram ({held}), which would lose its sender's address. {_READ_IT}"
 
-    def _only_sender(self, inode: int, name: bytes) -> bool:
+    def _keeps_senders(self, held: Descriptor, senders: set[bytes], passing: int) -> bool:
         """CRIU sends them all again through one of the sockets that are connected to the receiver."""
-        names = {other.name.rstrip(b"\0") for other in self._look.unix.values() if other.peer == inode}
-        return names == {name.rstrip(b"\0")}
+        table = self._look.unix
+        if datagrams.can_be_sent_again(table[held.inode].name, passing):
+            return True
+        connected = {other.name.rstrip(b"\0") for other in table.values() if other.peer == held.inode}
+        return len(connected) == 1 and connected == {sender.rstrip(b"\0") for sender in senders}
 
 
 def faults(look: Look, queues: Queues, held: Descriptor, sock: socket.socket) -> Iterator[str]:

@@ -1,17 +1,14 @@
-"""The options that CRIU does not save, and datagram sockets that lead to a service of the node."""
+"""The socket options that CRIU does not save."""
 
+import os
 import socket
-import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 
-from ranksnap.node import processes, tcp
-from ranksnap.node.criu_folder import CriuFolder, Holder
-from ranksnap.node.dropped.notes import Held, Repair, SocketOption
-from ranksnap.node.tracing import Puppet
+from ranksnap.node import processes
+from ranksnap.node.dropped.notes import Held, SocketOption, distinct_sockets
 
-_EXTERNAL = 1
 _LONGEST = 16
 _SOL_NETLINK = 270
 # Python has no names for most of these. Each row's comment gives them in order.
@@ -30,9 +27,9 @@ _NETLINK = {_SOL_NETLINK: (3, 4, 5, 10, 11, 12)}
 """PKTINFO, BROADCAST_ERROR, NO_ENOBUFS, CAP_ACK, EXT_ACK, GET_STRICT_CHK."""
 
 
-def options(held: Held) -> Iterator[SocketOption]:
+def changed(held: Held) -> Iterator[SocketOption]:
     """Those in which a socket differs from a new one."""
-    for rank, fd in {link: (rank, fd) for rank, fd, link in held if link.startswith("socket:")}.values():
+    for rank, fd in distinct_sockets(held):
         with processes.borrowed_socket(rank.pid, fd) as sock:
             for (level, name), default in _defaults(sock.family, sock.type == socket.SOCK_STREAM).items():
                 if (value := _get(sock, level, name)) and value != default:
@@ -55,31 +52,18 @@ def _get(sock: socket.socket, level: int, name: int) -> bytes | None:
         return None
 
 
-def set_options(noted: Sequence[SocketOption]) -> Repair:
-    def repair(pids: Mapping[int, int]) -> None:
-        for option in noted:
+def set_options(noted: Sequence[SocketOption], pids: Mapping[int, int]) -> Callable[[], None]:
+    """Returns the call that sets them, for when TCP is unlocked: before, a timeout would end a connection.
+
+    A rank with a GPU runs by then, and may have put another socket in one's place.
+    """
+    sockets = [(option, os.readlink(f"/proc/{pids[option.pid]}/fd/{option.fd}")) for option in noted]
+
+    def set_all() -> None:
+        for option, link in sockets:
             # This node may lack a congestion control or an address, and that is not worth the job.
             with suppress(OSError), processes.borrowed_socket(pids[option.pid], option.fd) as sock:
-                sock.setsockopt(option.level, option.name, bytes.fromhex(option.value))
+                if os.readlink(f"/proc/self/fd/{sock.fileno()}") == link:
+                    sock.setsockopt(option.level, option.name, bytes.fromhex(option.value))
 
-    return repair
-
-
-def put_off_outside_peers(images: CriuFolder) -> Iterator[Repair]:
-    """Such as syslog's. CRIU would connect as root, and give up where the service is missing."""
-    sockets = [entry.usk for entry in images.of_kind("usk")]
-    outside = {sock.ino: sock for sock in sockets if sock.uflags & _EXTERNAL}
-    for sock in sockets:
-        if sock.peer in outside:
-            for holder in images.holders[sock.id][:1]:
-                yield partial(_connect, holder, outside[sock.peer].name)
-            sock.peer, sock.state = 0, tcp.CLOSE
-    gone = {sock.id for sock in outside.values()}
-    images.files[:] = [entry for entry in images.files if entry.id not in gone]
-
-
-def _connect(holder: Holder, name: bytes, pids: Mapping[int, int]) -> None:
-    """If nothing listens there, the job's next send fails, as when the service has been restarted."""
-    address = struct.pack("H", socket.AF_UNIX) + name
-    with Puppet.of(pids[holder.pid]) as process, process.holding(address) as copy, suppress(OSError):
-        process.call("connect", holder.fd, copy, len(address))
+    return set_all
