@@ -7,7 +7,7 @@ before every node has been drained, which changes every mark. So no node takes a
 """
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from temporalio import workflow
@@ -107,13 +107,15 @@ def exchange_id(job: str, operation: str) -> str:
     return f"{workflow_id(job, operation)}/keys"
 
 
-async def exchange_in_background(attempt: Attempt, keepers: dict[str, str]) -> None:
-    await workflow.start_child_workflow(
+async def exchange_in_background(attempt: Attempt, calls: Mapping[str, Call]) -> str:
+    """Returns the workflow's id."""
+    child = await workflow.start_child_workflow(
         KeyExchangeWorkflow.run,
-        KeyExchange(attempt=attempt, keepers=keepers),
+        KeyExchange(attempt=attempt, keepers={node: call.keeper for node, call in calls.items()}),
         id=exchange_id(attempt.job, attempt.operation),
         parent_close_policy=workflow.ParentClosePolicy.ABANDON,
     )
+    return child.id
 
 
 async def exchange_after_termination(

@@ -16,6 +16,7 @@ from ranksnap.model.manifest import Manifest
 from ranksnap.model.steps import Call, Done, IdTables, Revived
 from ranksnap.workflows import fan_out
 from ranksnap.workflows.calls import Cancelled, NodeStep, Patience
+from ranksnap.workflows.key_exchange import exchange_in_background
 from ranksnap.workflows.operation import Operation
 
 A = TypeVar("A")
@@ -51,6 +52,8 @@ class Saga:
         self._running: dict[str, list[asyncio.Task[None]]] = {}
         self._failed: dict[str, RanksnapError] = {}
         self._interruptible = False
+        self._keys_withheld = False
+        """Whether a node lost the job as it resumed, so that the others were given no tables."""
         self._pauses: list[float] = []
 
     async def __aenter__(self) -> Self:
@@ -66,8 +69,13 @@ class Saga:
         troubles = await self._compensate() if isinstance(error, RanksnapError) else []
         if self._pauses:
             self.operation.pause_seconds = (self.operation.pause_seconds or 0.0) + max(self._pauses)
+        reasons = _listed([str(error), *(t for t in troubles if t not in str(error))])
+        # After any trouble in a rollback, some node may not have been given the new keys.
+        if (self._keys_withheld or (troubles and self.exchange_after)) and workflow.patched("key-exchange"):
+            name = await exchange_in_background(self.attempt, self.calls)
+            reasons += f"\nQueued RDMA sends go once every node answers: the workflow {name} sees to it."
         if troubles:
-            raise RankLost(_listed([str(error), *(t for t in troubles if t not in str(error))]))
+            raise RankLost(reasons)
 
     async def step(self, step: NodeStep[A, R], argument: A, *, undo: Undo | None = None) -> list[R]:
         """A barrier. The results are in the order of the nodes."""
@@ -139,6 +147,8 @@ class Saga:
         self.operation.journal.step(name, node, end.started, result, undo=bool(undoes), ended=end.ended)
         if isinstance(result, Done):
             self.operation.warnings += result.warnings
+        if self.exchange_after and isinstance(result, Revived) and result.lost:
+            self._keys_withheld = True
         if seconds := getattr(result, "pause_seconds", None):
             self._pauses.append(seconds)
         return result
@@ -155,6 +165,7 @@ class Saga:
     def settle(self) -> None:
         """The steps so far stand, or have been undone by a later one."""
         self._undos.clear()
+        self.exchange_after = None
 
     async def retire_images(self, manifest: Manifest) -> None:
         """Frees the nodes' disks. An agent that misses this does it when it next tidies up."""

@@ -26,7 +26,7 @@ from ranksnap.ledger import Ledger
 from ranksnap.model import steps
 from ranksnap.model.bandwidth import Samples
 from ranksnap.model.cut import CutReport
-from ranksnap.model.errors import RanksnapError, StepError
+from ranksnap.model.errors import StepError
 from ranksnap.model.events import NewEvent, NodeJoined
 from ranksnap.model.gpu import GpuUse
 from ranksnap.model.host import Footprint, Host
@@ -61,6 +61,11 @@ class SimulatedKeeper:
         self.lapses = 0
         """How often its lease ran out before any rollback reached it."""
 
+    def tick(self):
+        held = self.lease.holding
+        self.lease.tick()
+        self.lapses += held and not self.lease.holding and "ran out" in self.lease._closed
+
     async def serve(self, reader, writer):
         try:
             _, size = wire.HEADER.unpack(await reader.readexactly(wire.HEADER.size))
@@ -78,7 +83,7 @@ class SimulatedKeeper:
             await asyncio.sleep(self.dump_seconds)
         try:
             reply = Reply(result=self._answer(request).model_dump(mode="json"))
-        except RanksnapError as error:
+        except Exception as error:
             reply = Reply(error=str(error), kind=type(error).__name__)
         data = reply.model_dump_json().encode()
         writer.write(wire.HEADER.pack(wire.MESSAGE, len(data)) + data)
@@ -93,7 +98,8 @@ class SimulatedKeeper:
             case "undo":
                 self.lease.undo(request.attempt, request.argument["step"])
                 return steps.Revived(pause_seconds=self.lease.pause_seconds)
-        return self.lease.step(request.attempt, request.verb, lambda: self._step(request))
+        key = f"{request.verb} {request.argument}"
+        return self.lease.step(request.attempt, key, lambda: self._step(request))
 
     def _step(self, request):
         verb = request.verb
@@ -173,9 +179,7 @@ async def simulated_job(cluster, job, size, kind=SimulatedKeeper):
         while True:
             await asyncio.sleep(1)
             for keeper in all_keepers:
-                held = keeper.lease.holding
-                keeper.lease.tick()
-                keeper.lapses += held and not keeper.lease.holding and "ran out" in keeper.lease._closed
+                keeper.tick()
 
     async with AsyncExitStack() as stack:
         stack.enter_context(patch.object(paths, "node_dir", _node_dir.get))

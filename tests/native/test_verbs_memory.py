@@ -1,11 +1,15 @@
 """The verbs library with memory that is on a GPU, has been freed, or has an address of its own."""
 
 import errno
+import select
 
 import pytest
 
 from ranksnap.model.errors import NotQuiet, StepError
+from ranksnap.model.key_exchange import KeyRound
+from ranksnap.model.rdma import DrainReport
 from ranksnap.node.rdma import devices
+from tests.cluster import wait_until
 from tests.native.verbs_rig import Driver, build_memory_rank, write_sysfs
 
 _BIND_MEMORY_WINDOW = 8
@@ -142,3 +146,43 @@ def test_a_lone_send_of_an_absent_kind_is_refused(rank, move, moved):
     if moved:
         move()
     assert rank.tell(f"opcode {_BIND_MEMORY_WINDOW}") == errno.EOPNOTSUPP
+
+
+def resume_alone(rank):
+    report = rank.verbs.drain(rank.processes, 30)
+    rank.verbs.seal(rank.processes, [report, DrainReport(ranks=1, gpu_memory=True)], 30)
+    rank.verbs.deregister_gpu_memory(rank.processes)
+    rank.verbs.release(rank.processes)
+
+
+def test_a_late_exchange_gives_way_to_a_later_operation_and_its_tables_are_then_refused(rank):
+    def exchange(**order):
+        return rank.verbs.exchange_keys(rank.processes, KeyRound(**order))
+
+    rank.tell("register gpu")
+    resume_alone(rank)
+    marks = (exchange().mark,)
+    tables = (exchange(marks=marks).table,)
+    rank.verbs.drain(rank.processes, 30)
+    with pytest.raises(NotQuiet, match="still holds the ranks"):
+        exchange()
+    resume_alone(rank)
+    with pytest.raises(NotQuiet, match="a later operation"):
+        exchange(marks=marks, tables=tables)
+    assert exchange().waiting
+
+
+def test_a_process_that_starts_while_keys_are_awaited_waits_for_them_too(rank, program, tmp_path):
+    resume_alone(rank)
+    late = Driver(tmp_path, [program], LD_LIBRARY_PATH=program.parent)
+    processes = [*rank.processes, *late.processes]
+    try:
+        late.child.stdin.write("exchange host\n")
+        wait_until(lambda: rank.verbs.members(late.processes), "the process to come to the gate")
+        assert not select.select([late.child.stdout], [], [], 0.2)[0]
+    finally:
+        marks = (rank.verbs.exchange_keys(processes, KeyRound()).mark,)
+        tables = (rank.verbs.exchange_keys(processes, KeyRound(marks=marks)).table,)
+        rank.verbs.exchange_keys(processes, KeyRound(marks=marks, tables=tables))
+        output, _ = late.child.communicate()
+    assert output == "1\n"
