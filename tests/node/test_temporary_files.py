@@ -260,20 +260,33 @@ def test_a_checkpoint_includes_what_it_is_told_to_and_says_what_it_cannot_know(l
     on(lab, "n1", "/tmp/given-later/data").write_text("data")
     job = new_job(Script)
     (job.folder / "alias").symlink_to("/tmp/given-later")
-    before = "os.mkdir(os.environ['TEMP']); open(os.environ['TEMP'] + '/made', 'w').close()"
-    job.start(before, env={"TMP": "/tmp/ram", "TEMP": str(job.folder / "own")})
+    before = """
+        os.mkdir("own")  # on another file system than /tmp, and named only inside the job
+        subprocess.Popen(["sleep", "600"], env={"TMPDIR": os.path.abspath("own")})
+        open("own/made", "w").close()
+    """
+    job.start(before, env={"TMP": "/tmp/ram"})
     refused = job.attempt("checkpoint", includes=["/tmp/misspelt"])
     assert refused.state == "refused" and "--include /tmp/misspelt cannot be saved on n1" in refused.error
 
     only = job.do("checkpoint", files_only=True, includes=[str(job.folder / "alias")])
     saved = job.do("checkpoint", stop=True, includes=[str(job.folder / "alias")])
-    assert "cannot tell what the job made in /tmp/ram" in "".join(saved.warnings)
+    (warning,) = saved.warnings
+    assert "cannot tell what the job made in /tmp/ram" in warning
     for checkpoint in (saved, only):
         lab.exec("n2", "rm", "-rf", "/tmp/given-later", job.folder / "own")
         job.do("restore", checkpoint=checkpoint.id, node_map={"n1": "n2"})
         assert on(lab, "n2", "/tmp/given-later/data").read_text() == "data"
         wait_until((job.folder / "own/made").exists)
         job.do("kill")
+
+
+def test_the_record_keeps_none_of_the_nodes_file_systems_from_being_unmounted(lab, new_job):
+    prepare = "mkdir /tmp/disks; mount -t tmpfs --make-shared disks /tmp/disks; mkdir /tmp/disks/one"
+    lab.exec("n1", "sh", "-ec", f"{prepare}; mount -t tmpfs one /tmp/disks/one")
+    job = new_job(Script).start("open('/tmp/disks/one/file', 'w').close()", env={"TMP": "/tmp/disks/one"})
+    lab.exec("n1", "umount", "/tmp/disks/one")
+    job.finish()
 
 
 @pytest.mark.full

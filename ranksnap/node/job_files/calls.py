@@ -4,7 +4,6 @@ import ctypes
 import errno
 import fcntl
 import os
-import platform
 import struct
 import sys
 import termios
@@ -98,7 +97,7 @@ def assume(rights: Rights) -> None:
     _checked(_libc.capset(_CAPABILITIES_HEADER, _with_effective(~0)))
     groups = struct.pack(f"={len(rights.groups)}I", *rights.groups)
     # The C library's setgroups would change every thread.
-    _checked(_libc.syscall(_SETGROUPS[platform.machine()], len(rights.groups), groups))
+    _checked(_libc.syscall(_SETGROUPS[os.uname().machine], len(rights.groups), groups))
     for change, number in ((_libc.setfsgid, rights.gid), (_libc.setfsuid, rights.uid)):
         change(number)
         if change(-1) & 0xFFFFFFFF != number:  # these calls report no error

@@ -40,13 +40,17 @@ class Creations:
         with theirs:
             self._hand_to_init(theirs.fileno())
 
+    def cover(self, point: str, mount: int) -> None:
+        """Before the job runs: a file system on which it may yet name a temporary folder."""
+        self._ask({"verb": "watch", "path": point, "temporary": False, "late": False}, [mount])
+
     def watch(self, folder: str, inside: int, *, late: bool) -> None:
         """`inside` is on the folder's mount. `late` means that the job has been running."""
-        reply = self._ask({"verb": "watch", "folder": folder, "late": late}, [inside])
+        reply = self._ask({"verb": "watch", "path": folder, "temporary": True, "late": late}, [inside])
         if error := reply.get("error"):
             self.folders[folder] = f"fanotify cannot watch its file system ({error})"
         elif not reply["from the start"]:
-            self.folders[folder] = "no variable of `ranksnap run` named it"
+            self.folders[folder] = "only the job's own variables name it, and not `ranksnap run`'s"
         else:
             self.folders[folder] = None
 

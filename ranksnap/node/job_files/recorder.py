@@ -1,4 +1,4 @@
-"""Notes, in a job's init, which names the job has made on the file systems of its temporary folders.
+"""Notes, in a job's init, which names the job has made on the node's own file systems.
 
 fanotify reports every new name there, with the id of the process that made it, as the reader's PID
 namespace knows it. For init that is 0 for all but the job's processes, even those that have exited.
@@ -12,7 +12,7 @@ import socket
 import struct
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from ranksnap.node import wire
@@ -26,9 +26,10 @@ _CLOSE_WRITE, _MOVED_TO, _CREATE, _FOLDERS_TOO = 0x8, 0x80, 0x100, 0x40000000
 _EVENT = struct.Struct("=I4xQ4xi4x")
 """Its length, mask and process. A place follows: the file system's id, the folder's handle, and a name."""
 _FILE_SYSTEM, _HANDLE = struct.Struct("=Q"), struct.Struct("=I4x")
+_AT_FDCWD = -100
 _BATCH_BYTES = 256 << 10
 _REST_SECONDS = 0.05
-_PRUNE_ABOVE = 50_000
+_PRUNE_ABOVE, _MOST_ELSEWHERE = 50_000, 100_000
 
 _Place = tuple[bytes, bytes]
 
@@ -44,8 +45,12 @@ class Recorder:
         self._group: int | None = None
         self._fault: str | None = None
         self._rest_until = 0.0
-        self._folders: dict[str, tuple[bytes, int]] = {}
+        self._mounts: dict[bytes, list[str]] = {}
+        """Paths on each file system. A descriptor would keep the node from unmounting it."""
+        self._folders: list[str] = []
+        """The temporary ones. A process may yet name another, so what is made elsewhere is noted too."""
         self._whole: set[bytes] = set()
+        """The file systems on which all that the job has made is in the record."""
         self._record: dict[_Place, str] = {}
         self._prune_above = _PRUNE_ABOVE
         self._stamp: stamps.Stamp | None = None
@@ -95,11 +100,14 @@ class Recorder:
         self._catch_up()
         match order["verb"]:
             case "watch":
-                return {"from the start": self._watch(order["folder"], fds[0], order["late"])}
+                self._folders += [order["path"]] if order["temporary"] else []
+                return {"from the start": self._watch(order["path"], fds[0], order["late"])}
             case "list" if self._fault:
                 return {"error": self._fault}
             case "list":
-                return {"names": [(path, self._record[place]) for place, path in self._existing()]}
+                return {
+                    "names": [(path, self._record[place]) for place, path in self._existing(self._folders)]
+                }
             case "saved":
                 self._stamp = stamps.Stamp(*order["stamp"])
                 for path in order["paths"]:
@@ -109,21 +117,16 @@ class Recorder:
                     self._record[bytes.fromhex(folder), os.fsencode(name)] = how
         return {}
 
-    def _watch(self, folder: str, inside: int, late: bool) -> bool:
+    def _watch(self, path: str, inside: int, late: bool) -> bool:
         """Whether the record of its file system covers all of the job's life."""
         if self._group is None:
-            self._group = calls.fanotify_init(
-                _CLOEXEC | _NONBLOCK | _UNLIMITED_QUEUE | _REPORT_FOLDER_AND_NAME
-            )
-        fd = os.open(".", os.O_DIRECTORY, dir_fd=inside)
-        try:
+            flags = _CLOEXEC | _NONBLOCK | _UNLIMITED_QUEUE | _REPORT_FOLDER_AND_NAME
+            self._group = calls.fanotify_init(flags)
+        with _closing(os.open(".", os.O_DIRECTORY, dir_fd=inside)) as fd:
             events = _CREATE | _MOVED_TO | _CLOSE_WRITE | _FOLDERS_TOO
             calls.fanotify_mark(self._group, _MARK_FILE_SYSTEM, events, fd)
             file_system = folder_key(fd)[: _FILE_SYSTEM.size]
-        except OSError:
-            os.close(fd)
-            raise
-        self._folders[folder] = file_system, fd
+        self._mounts.setdefault(file_system, []).append(path)
         if not late:
             self._whole.add(file_system)
         return file_system in self._whole
@@ -169,22 +172,25 @@ class Recorder:
         """The job has put a new file where a checkpoint has an older one, and a restore may find it there."""
         for folder, path in self._open(place[0]):
             if os.path.join(path, os.fsdecode(place[1])) in self._saved[place[1]]:
-                with suppress(OSError):
-                    fd = os.open(place[1], os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+                with (
+                    suppress(OSError),
+                    _closing(os.open(place[1], os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)) as fd,
+                ):
                     stamps.put(fd, stamp)
-                    os.close(fd)
 
     def _prune(self) -> None:
-        """Forgets what is gone, and what the job made elsewhere on those file systems."""
-        self._record = {place: self._record[place] for place, _ in self._existing()}
+        """Forgets what is gone and, if much is left, what is outside the temporary folders."""
+        self._record = {place: self._record[place] for place, _ in self._existing([""])}
+        if len(self._record) > _MOST_ELSEWHERE:
+            self._record = {place: self._record[place] for place, _ in self._existing(self._folders)}
+            self._whole.clear()
         self._prune_above = max(_PRUNE_ABOVE, 2 * len(self._record))
-        self._whole.clear()
 
-    def _existing(self) -> Iterator[tuple[_Place, str]]:
+    def _existing(self, within: list[str]) -> Iterator[tuple[_Place, str]]:
         by_folder: dict[bytes, list[bytes]] = {}
         for key, name in self._record:
             by_folder.setdefault(key, []).append(name)
-        tops = tuple(f"{folder}/" for folder in self._folders)
+        tops = tuple(f"{folder}/" for folder in within)
         for key, names in by_folder.items():
             for folder, path in self._open(key):
                 for name in names:
@@ -195,16 +201,35 @@ class Recorder:
                             yield (key, name), whole
 
     def _open(self, key: bytes) -> Iterator[tuple[int, str]]:
-        """The folder and its path, through each watched folder of its file system: mounts may differ."""
+        """The folder and its path, through each watched mount of its file system."""
         seen = set()
-        for file_system, mount in self._folders.values():
-            if not key.startswith(file_system):
-                continue
-            with suppress(OSError):  # it has been removed
-                fd = calls.open_handle(mount, key[_FILE_SYSTEM.size :])
-                try:
-                    if (path := os.readlink(f"/proc/self/fd/{fd}")) not in seen:
-                        seen.add(path)
-                        yield fd, path
-                finally:
-                    os.close(fd)
+        for known in self._mounts.get(key[: _FILE_SYSTEM.size], ()):
+            with (
+                suppress(OSError),  # it has been removed
+                _closing(_open_nearest(known)) as mount,
+                _closing(calls.open_handle(mount, key[_FILE_SYSTEM.size :])) as fd,
+            ):
+                path = os.readlink(f"/proc/self/fd/{fd}")  # which is "/" outside that mount
+                if (
+                    path not in seen
+                    and folder_key(fd) == key
+                    and os.path.samestat(os.lstat(path), os.fstat(fd))
+                ):
+                    seen.add(path)
+                    yield fd, path
+
+
+def _open_nearest(path: str) -> int:
+    while True:
+        try:
+            return calls.open_at(_AT_FDCWD, path, os.O_DIRECTORY, calls.NO_LINKS)
+        except FileNotFoundError:
+            path = os.path.dirname(path)
+
+
+@contextmanager
+def _closing(fd: int) -> Iterator[int]:
+    try:
+        yield fd
+    finally:
+        os.close(fd)

@@ -167,7 +167,8 @@ class JobRoot:
             with self.as_user():
                 fd = os.open(found.name, os.O_RDONLY | os.O_NONBLOCK)
         except PermissionError:
-            if found.stat.st_uid != self.owner.uid or found.stat.st_mode & stat.S_IRUSR:
+            fixed = os.fstatvfs(found.fd).f_flag & os.ST_RDONLY
+            if found.stat.st_uid != self.owner.uid or found.stat.st_mode & stat.S_IRUSR or fixed:
                 raise
             with self._acting(self._ours):  # its owner could make it readable
                 fd = os.open(found.name, os.O_RDONLY | os.O_NONBLOCK)

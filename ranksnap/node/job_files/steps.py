@@ -37,6 +37,7 @@ def begin(job: Workload, name: str, saved: SavedFiles | None = None) -> None:
     creations.begin(name, job.caller.uid, working, saved.part if saved else None)
     earlier = (os.fsdecode(bytes.fromhex(folder)) for folder in (saved.folders if saved else ()))
     temporary.watch(root, creations, [*temporary.named_by([variables]), *earlier], late=False)
+    temporary.cover_other_mounts(root, creations, job.namespaces.init)
 
 
 def survey(job: Workload, attempt: Attempt, footprint: Footprint, size: int) -> tuple[Footprint, list[str]]:

@@ -12,6 +12,7 @@ from typing import Literal
 
 from ranksnap import paths
 from ranksnap.model.host import OpenFile, Role
+from ranksnap.node import processes
 from ranksnap.node.job_files import calls, recorder, stamps
 from ranksnap.node.job_files.creations import Creations
 from ranksnap.node.job_files.description import describe, shown
@@ -21,7 +22,8 @@ _USUAL = ("/tmp", "/var/tmp", "/usr/tmp")
 _VARIABLES = ("TMPDIR", "TEMP", "TMP", "TEMPDIR", "SLURM_TMPDIR")
 _NEVER = ("/dev", "/proc", "/sys")
 _NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EXDEV)
-_MOST_FOLDERS = 256
+_MOST_FOLDERS, _MOST_MOUNTS = 256, 32
+_WATCHABLE = ("ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "tmpfs")
 _OVERLAY = 0x794C7630
 _LOCAL = {
     **{"ext4": 0xEF53, "xfs": 0x58465342, "btrfs": 0x9123683E, "zfs": 0x2FC12FC1, "f2fs": 0xF2F52010},
@@ -46,6 +48,23 @@ def watch(root: JobRoot, creations: Creations, folders: Iterable[str], *, late: 
                 creations.folders[folder] = None
             elif writable and stat.S_ISDIR(found.stat.st_mode) and calls.file_system_type(found.fd) in _LOCAL:
                 creations.watch(folder, found.fd, late=late)
+
+
+def cover_other_mounts(root: JobRoot, creations: Creations, init: int) -> None:
+    """A script inside the job may set TMPDIR, which no one sees until the first checkpoint."""
+    rows = [line.split() for line in processes.read(init, "mountinfo").splitlines()]
+    local = [
+        row
+        for row in rows
+        if os.fsdecode(row[row.index(b"-", 6) + 1]) in _WATCHABLE and row[5].startswith(b"rw")
+    ]
+    covered = set[bytes]()
+    for device, point in ((row[2], os.fsdecode(row[4])) for row in local):
+        if device not in covered and len(covered) < _MOST_MOUNTS and not is_within(point, _NEVER):
+            with suppress(OSError), root.find(point) as found:
+                if stat.S_ISDIR(found.stat.st_mode):
+                    creations.cover(point, found.fd)
+                    covered.add(device)
 
 
 def is_private(root: JobRoot, found: Found) -> bool:
