@@ -1,6 +1,7 @@
 """A restore's steps on one node. They have one undo between them: the new copy is removed."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 
 from ranksnap.model.errors import StepError
@@ -21,6 +22,7 @@ class RestoreSteps:
         self._lease = lease
         self._saved: SavedJob
         self._images: CriuImages
+        self._finish_repairs: Callable[[], None] = lambda: None
         self._gpu_map: dict[str, str] = {}
         self._held: list[Process] = []
         """The processes that cannot have come to their own end before the release."""
@@ -40,7 +42,7 @@ class RestoreSteps:
         if self._saved.footprint.files_only:
             return Done(note="files only")
         self._images = images = CriuImages(job.tools, image.criu)
-        images.prepare(placement.addresses, set(placement.outside))
+        images.prepare(placement.addresses, set(placement.outside), job.namespaces.root)
         shm.load(job.namespaces.root, image.shm)
         sockets = images.sockets()
         tcp.wait_until_free(s.local for s in sockets if s.peer is None)
@@ -61,7 +63,7 @@ class RestoreSteps:
         job.streams.begin()
         ranks = job.processes()
         job.stopped = [rank.pid for rank in ranks if rank.job_pid in saved.running]
-        self._images.repair(ranks)
+        self._finish_repairs = self._images.repair(ranks)
         for rank in ranks:
             self._pin(rank.pid)
         # The driver and the verbs library work on the ranks' own threads. Other jobs stay stopped.
@@ -91,6 +93,7 @@ class RestoreSteps:
     def connect(self, attempt: Attempt, tables: IdTables) -> Done:
         # Ahead of the release: a restored connection takes a second to get over one dropped packet.
         self._job.network.release()
+        self._finish_repairs()
         self._job.verbs.connect(self._job.processes(), tables.tables)
         return Done() if self._saved.verbs_ranks else Done(skipped=True, note="no rank uses RDMA")
 

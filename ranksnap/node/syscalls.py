@@ -91,10 +91,6 @@ def mount_nowhere(kind: str) -> int:
         os.close(context)
 
 
-def open_by_handle(mount: int, handle: bytes) -> int:
-    return _checked(_libc.open_by_handle_at(mount, handle, os.O_PATH | os.O_CLOEXEC), "open_by_handle_at")
-
-
 def timerfd_settime(fd: int, flags: int, value_ns: int, interval_ns: int) -> None:
     times = (ctypes.c_long * 4)(*divmod(interval_ns, 10**9), *divmod(value_ns, 10**9))
     _checked(_libc.timerfd_settime(fd, flags, times, None), "timerfd_settime")

@@ -97,7 +97,7 @@ def _make(path: Path, stand_in: StandIn, stack: ExitStack) -> None:
             path.mkdir()
         case stat.S_IFIFO:
             os.mkfifo(path)
-        case stat.S_IFREG:
+        case stat.S_IFREG | stat.S_IFLNK:  # a link is held with O_PATH, which opens anything
             os.mknod(path, stat.S_IFREG | 0o755)
             os.truncate(path, stand_in.size)
         case stat.S_IFSOCK if not path.exists():
