@@ -17,10 +17,13 @@ from temporalio.client import Client
 from ranksnap import paths
 from ranksnap.model.retention import NewPolicy
 from ranksnap.workflows.fan_out import BATCH
+from ranksnap.workflows.key_exchange import exchange_id
 from tests.bench.scale import checkpoint, history_lengths
 from tests.cluster import wait_until
 from tests.exchange import LabJob
+from tests.fakes.gpudirect import gpudirect_job
 from tests.fakes.nodes import simulated_job
+from tests.native.verbs_rig import build_memory_rank
 from tests.workflows.rig import Rig
 
 HISTORIES = Path(__file__).with_name("histories")
@@ -77,6 +80,19 @@ async def fan_out(cluster):
     return {first: "fan-out"}
 
 
+async def key_exchange(cluster):
+    (folder := cluster.home / "rank").mkdir()
+    async with gpudirect_job(cluster, "direct", 2, build_memory_rank(folder, paths.tools())) as keepers:
+        saved = await asyncio.to_thread(checkpoint, cluster, "direct")
+        keepers[1].away_from = "dump"
+        failed = await asyncio.to_thread(checkpoint, cluster, "direct")
+        await asyncio.to_thread(wait_until, lambda: keepers[1].asked["exchange_keys"], "a first try")
+        keepers[1].away = False
+        client = await Client.connect(cluster.services.endpoints.temporal)
+        await client.get_workflow_handle(exchange_id("direct", failed.id)).result()
+    return {f"direct/{saved.id}": "gpudirect", f"direct/{failed.id}": "keys-handed-over"}
+
+
 def anonymous(history):
     """Without the tracebacks and process names of the machine that recorded it."""
 
@@ -103,7 +119,7 @@ if __name__ == "__main__":
     rig = Rig(HOME, paths.tools())
     try:
         rig.cluster.up("--nodes", 2)
-        names = operate(rig) | asyncio.run(fan_out(rig.cluster))
+        names = operate(rig) | asyncio.run(fan_out(rig.cluster)) | asyncio.run(key_exchange(rig.cluster))
         trigger(rig)
         asyncio.run(save(rig.cluster.services.endpoints.temporal, names, sys.argv[1]))
     finally:
