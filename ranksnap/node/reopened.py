@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import stat
 import subprocess
 import sys
@@ -28,6 +29,7 @@ for number, (path, mode, device, inode) in enumerate(files):
         print(number)
 """
 _DELETED = " (deleted)"
+_IN_PROC = re.compile(r"/proc/\d+\b")
 _MEMORY = ("/dev/shm/", "/dev/zero", "/SYSV", "/memfd:", "/[aio]")
 
 
@@ -57,6 +59,10 @@ def _held(pid: int, owner: Caller) -> Iterator[tuple[str, int, int, int]]:
         # "/" is the job's root, or CRIU's own detached /proc.
         if removed or path == "/" or not path.startswith("/"):
             continue
+        if process := _IN_PROC.match(path):
+            if not os.path.lexists(f"/proc/{pid}/root{process[0]}"):
+                continue  # its process has ended, so it gives nothing
+            path = path.removesuffix(_DELETED)  # which those under net/ seem to be, after any look at them
         opened = 0 if name == "cwd" else os.lstat(link).st_mode
         mode = (os.R_OK if opened & stat.S_IRUSR else 0) | (os.W_OK if opened & stat.S_IWUSR else 0)
         # A removed file has no name to look at, and keeps CRIU's link to it until the restore is over.

@@ -61,6 +61,15 @@ def test_an_ordinary_users_job_comes_back_with_its_identity_and_limits(new_job):
     assert job.finish().splitlines() == ["memory", "4321", "4321 5", "77", "99", *none]
 
 
+def test_an_ordinary_users_job_keeps_its_files_in_proc(new_job):
+    before = (
+        "sleep 600 & exec 3< /proc/$$/net/dev 4< /proc/$!/stat; kill $!; wait; cat /proc/$$/net/dev > seen"
+    )
+    job = new_job(UsersJob).start(before, "head -c 5 <&3")
+    job.do("migrate", node_map={"n1": "n2"})
+    assert job.finish().endswith("Inter")
+
+
 def test_one_user_cannot_stop_restore_replace_or_read_anothers_job(lab, new_job):
     job = new_job(UsersJob).start("", "")
     request = {"job": job.name, "keeper": job.api.job(job.name).members[0].keeper}

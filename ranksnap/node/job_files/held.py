@@ -15,13 +15,14 @@ from ranksnap.model.errors import StepError
 from ranksnap.model.host import Role
 from ranksnap.node import processes
 from ranksnap.node.criu_images import CriuImages
+from ranksnap.node.dropped.kernel_files import CGROUPS
 from ranksnap.node.job_files import calls
 from ranksnap.node.job_files.check import bound_names
 from ranksnap.node.job_files.root import Found, JobRoot
 
 Held = dict[str, set[Role]]
 
-_NOT_FILES = ("/dev/", "/proc/")
+_NOT_FILES = ("/dev/", "/proc/", CGROUPS)
 _DELETED = " (deleted)"
 _MAPPING = re.compile(rb"^(\w+)-(\w+) .(.).(.) \S+ \S+ \d+ +(/.*)$", re.MULTILINE)
 _WATCH = re.compile(rb"^inotify .* sdev:(\w+) .*fhandle-type:(\w+) f_handle:(\w+)", re.MULTILINE)
