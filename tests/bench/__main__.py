@@ -17,6 +17,7 @@ BENCHES = {
     "rehearsal": "rehearsal",
     "storage": "storage",
     "savings": "savings",
+    "incremental": "incremental",
     "verbs": "verbs_instructions",
     "scale": "scale",
     "ledger": "ledger_queries",
