@@ -41,6 +41,7 @@ def test_each_node_has_an_agent_and_a_folder_of_its_own(lab):
         (["up", "--nodes", 100_000], 2, "1 to 64"),
         (["up", "--nodes", 3], 1, "up with 4 namespace nodes"),
         (["up", "--rdma"], 1, "up with 4 namespace nodes"),
+        (["up", "--private-tmp"], 1, "share /tmp"),
         (["exec", "n9", "--", "true"], 1, "n1, n2, n3, n4"),
         (["exec", "n1", "--"], 2, "no command"),
     ],
