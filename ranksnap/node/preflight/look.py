@@ -50,7 +50,7 @@ class Descriptor:
 
     @cached_property
     def text(self) -> str:
-        return processes.read(self.pid, f"fdinfo/{self.fd}").decode()
+        return processes.read(self.pid, f"fdinfo/{self.fd}").decode(errors="replace")
 
     def field(self, name: str) -> str:
         if not (found := re.search(rf"^{name}:\s*(\S+)", self.text, re.MULTILINE)):
