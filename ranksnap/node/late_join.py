@@ -1,7 +1,7 @@
 """The join of a job that started while the services were away, and whose name may be taken by now.
 
 Such a job runs on. It is no member of the job that has its name, so no operation reaches it, and the
-report of its end changes nothing for the other. It joins by the ledger's usual rule, once that allows it.
+report of its end changes nothing for the other. It joins once that one is over for good.
 """
 
 import asyncio
@@ -9,9 +9,11 @@ import logging
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from ranksnap.model.errors import RanksnapError, Refused
+from ranksnap.model.errors import RanksnapError, Refused, Unavailable
 from ranksnap.model.events import NewEvent
+from ranksnap.model.job import Member
 from ranksnap.model.steps import Done
+from ranksnap.model.triggers import Arrival
 from ranksnap.node import keepers, wire
 from ranksnap.node.job_folder import JobFolder, Stay
 from ranksnap.node.uplink import Uplink
@@ -32,10 +34,12 @@ async def join(uplink: Uplink, stay: Stay, arrival: NewEvent) -> None:
     # One that has ended must not take the name after all, or the other's next `run --restore` starts afresh.
     while not refused or _runs(folder):
         try:
+            if refused:
+                await _demand_name_given_up(uplink, stay)
             await uplink.report(
                 arrival.model_copy(update={"time": datetime.now(UTC)}) if refused else arrival
             )
-        except Refused as cause:
+        except (Refused, Unavailable) as cause:
             if not refused:
                 refused = True
                 with suppress(OSError):
@@ -52,6 +56,14 @@ async def join(uplink: Uplink, stay: Stay, arrival: NewEvent) -> None:
             return
         await asyncio.sleep(rest)
         rest = min(2 * rest, max(_LONGEST_REST_SECONDS, stay.size / _NODES_A_SECOND))
+
+
+async def _demand_name_given_up(uplink: Uplink, stay: Stay) -> None:
+    """A job that has been stopped with a checkpoint is coming back, and needs its name for that."""
+    member = Member(node=stay.node, keeper=stay.keeper, user=stay.user)
+    choice = await uplink.choose(Arrival(job=stay.job, size=stay.size, member=member))
+    if choice.obstacle or choice.checkpoint:
+        raise Refused(f"another job has the name {stay.job}")
 
 
 def _runs(folder: JobFolder) -> bool:

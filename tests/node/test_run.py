@@ -14,6 +14,7 @@ from contextlib import ExitStack, chdir, contextmanager
 import pytest
 
 from ranksnap.lab.daemon import Daemon
+from ranksnap.lab.processes import holds_within
 from ranksnap.model.errors import Refused
 from ranksnap.node import cgroups, processes, syscalls, wire
 from ranksnap.node.caller import identify, opened_mounts
@@ -175,7 +176,8 @@ def test_a_signal_reaches_the_command_while_another_program_runs_beside_the_job(
             handle.kill()
 
 
-def test_a_job_whose_name_was_taken_while_it_could_not_join_is_told_and_joins_later(lab, new_job):
+@pytest.mark.parametrize("preempted", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_a_job_whose_name_was_taken_while_it_could_not_join_is_told_and_joins_later(lab, new_job, preempted):
     job, server = new_job(), Daemon(lab.home, "server").process
 
     def until(file):
@@ -203,6 +205,11 @@ def test_a_job_whose_name_was_taken_while_it_could_not_join_is_told_and_joins_la
         wait_until(lambda: any(event.type == "node_left" for event in job.events()), "its end to be recorded")
         now = job.api.job(job.name)
         assert (now.state, now.members) == ("running", first.members)
+
+        if preempted:  # the name stays with the job that is coming back
+            job.do("checkpoint", stop=True)
+            assert not holds_within(15, lambda: job.api.job(job.name).live)
+            job.do("restore")
 
         (job.folder / "n1").touch()
         wait_until(lambda: list(job.api.job(job.name).keepers) == ["n2"], "the late job to join")
