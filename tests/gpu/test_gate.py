@@ -195,6 +195,24 @@ threading.Thread(target=fork).start()
     ranks.finish()
 
 
+@each_driver
+def test_threads_and_children_may_come_and_go_all_the_while(node):
+    gpus, ranks, _ = node
+    processes = ranks.start("gpu_puppet.py", 1)
+    ranks.do("""
+def churn():
+    while True:
+        beside(lambda: device.read(6), lambda: time.sleep(0.2))
+        os.waitpid(os.fork() or os._exit(0), 0)
+        time.sleep(0.02)
+threading.Thread(target=churn, daemon=True).start()
+""")
+    for _ in range(3):
+        ranks.make_progress()
+        round_trip(gpus, processes)
+    ranks.make_progress()
+
+
 def test_a_gate_stays_closed_only_while_its_ranks_memory_is_off_the_gpu(fake, gpus, ranks):
     processes = ranks.start("gpu_polling.py", 2)
     gpus.lock(processes, 20)

@@ -173,6 +173,19 @@ def test_a_rank_that_exports_a_handle_is_refused_and_runs_on_until_a_hook_releas
 
 
 @on_fake
+def test_a_rank_without_the_gate_is_refused_unless_an_earlier_release_started_its_job(machine):
+    job = Job(machine, 1)
+    job.start(["env", "-u", "LD_PRELOAD", sys.executable, str(JOBS / "gpu_puppet.py"), str(job.folder)])
+    result = job.ranksnap("checkpoint", check=False).json
+    assert result["state"] == "refused" and "without ranksnap's gate" in result["error"]
+
+    job.do("os.unlink(os.environ['RANKSNAP_CONTROL'] + '/gate.expected')")
+    assert "an earlier release started it" in str(job.ranksnap("checkpoint", "--stop").json["warnings"])
+    job.ranksnap("restore")
+    job.finish()
+
+
+@on_fake
 def test_nccl_ranks_are_cut_stopped_and_restored(machine):
     job = Job(machine, 2)
     job.start_each([JOBS / "nccl_rank.py", job.folder, 2])
