@@ -3,13 +3,13 @@
 import os
 import secrets
 import signal
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ranksnap.api import schemas
 from ranksnap.api.client import Client
 from ranksnap.model.audit import EventFilter
-from ranksnap.model.errors import Unavailable
+from ranksnap.model.errors import NotFound, Unavailable
 from tests.cluster import wait_until
 
 JOBS = Path(__file__).with_name("jobs")
@@ -53,8 +53,9 @@ class LabJob:
 
     def outcome(self, id, timeout=180):
         def ended():
-            operation = patiently(lambda: self.api.wait(id))
-            return operation if operation and operation.state != "running" else None
+            with suppress(NotFound):  # until its workflow has taken its first step
+                operation = patiently(lambda: self.api.wait(id))
+                return operation if operation and operation.state != "running" else None
 
         return wait_until(ended, f"the end of {id}", timeout)
 

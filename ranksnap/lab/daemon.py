@@ -5,6 +5,7 @@ import signal
 import subprocess
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from ranksnap.lab.processes import HostProcess, end, holds_within
@@ -12,6 +13,8 @@ from ranksnap.model.errors import Unavailable
 from ranksnap.toolchain.commands import search_path, tail
 
 _START_SECONDS = 240
+_AHEAD = -10
+"""A niceness that gets nine times the processor time of an ordinary program."""
 
 
 def write_private(file: Path, text: str) -> None:
@@ -60,6 +63,15 @@ class Daemon:
             write_private(self._pid_file, f"{process.pid}\n{process.birth}\n")
         # A caller that lives on, such as a test run, must not keep it as a zombie.
         threading.Thread(target=child.wait, daemon=True).start()
+
+    def put_ahead_of_jobs(self) -> None:
+        """For a service that paused jobs wait for. Busy jobs would starve it until their leases ran out."""
+        if pid := self.pid:
+            with suppress(PermissionError, ProcessLookupError):  # only root may
+                os.setpriority(os.PRIO_PGRP, pid, _AHEAD)
+                # Where the kernel schedules each session as one, niceness counts only within it.
+                with suppress(FileNotFoundError):
+                    Path(f"/proc/{pid}/autogroup").write_text(str(_AHEAD))
 
     def wait_until(self, ready: Callable[[], object]) -> HostProcess:
         if not holds_within(_START_SECONDS, lambda: not self.process or ready()):

@@ -98,6 +98,7 @@ class Hub:
         if not running or running.words("cmdline")[1:-1] != argv[1:]:
             self._relay.stop()
             self._relay.start(argv, os.environ)
+            self._relay.put_ahead_of_jobs()
         self._relay.wait_until(lambda: self._listens(ports))
 
     def _listens(self, ports: Sequence[str]) -> bool:

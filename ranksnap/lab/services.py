@@ -87,6 +87,8 @@ class Services:
             for name in wanted:
                 if name not in self.pids():
                     self._launch(name, endpoints)
+                    if name != "agent":  # whose uploads must not take the processor from the job
+                        Daemon(self.home, name).put_ahead_of_jobs()
             for name in wanted:
                 Daemon(self.home, name).wait_until(ready[name])
         return endpoints

@@ -4,25 +4,38 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.exchange import Exchange
+from tests.cluster import wait_until
+from tests.exchange import LabJob
 
 JOBS = 20
+# It takes all the processor time that it can get, as ranks do, but lets the others start first.
+SPIN = """
+import os, time
+while not os.path.exists("../spin"):
+    time.sleep(0.2)
+open(f"spinning.{os.environ['RANKSNAP_NODE']}", "w").close()
+while not os.path.exists("../rest"):
+    sum(range(100_000))
+"""
 
 
 @pytest.mark.full
-def test_twenty_jobs_migrate_at_once_and_none_rolls_back(lab):
-    jobs = [Exchange(lab) for _ in range(JOBS)]
-    try:
-        for job in jobs:
-            job.start()
-        with ThreadPoolExecutor(JOBS) as pool:
-            ids = list(pool.map(lambda job: job.begin("migrate", node_map={"n1": "n3", "n2": "n4"}), jobs))
-        results = [job.outcome(id, timeout=400) for job, id in zip(jobs, ids, strict=True)]
-        assert [result.error for result in results if result.state != "succeeded"] == []
-        assert all(result.rehearsed for result in results)
-        for job in jobs:
-            job.advance()
-            job.finish()
-    finally:
-        for job in jobs:
-            job.clean_up()
+@pytest.mark.timeout(1200)
+def test_twenty_busy_jobs_migrate_at_once_and_none_rolls_back(new_cluster):
+    lab = new_cluster().up("--nodes", 4)
+    jobs = [LabJob(lab) for _ in range(JOBS)]
+    for job in jobs:
+        lab.start(job.name, dict.fromkeys(("n1", "n2"), ["python3", "-c", SPIN]), cwd=job.folder)
+    (lab.share / "spin").touch()
+    wait_until(lambda: len(list(lab.share.glob("*/spinning.*"))) == 2 * JOBS, "all jobs to be busy")
+
+    def migrate(job):
+        return job.outcome(job.begin("migrate", node_map={"n1": "n3", "n2": "n4"}), timeout=900)
+
+    with ThreadPoolExecutor(JOBS) as pool:
+        results = list(pool.map(migrate, jobs))
+    (lab.share / "rest").touch()
+
+    assert [result.error for result in results if result.state != "succeeded"] == []
+    assert all(result.rehearsed for result in results)
+    assert [job.exit_codes() for job in jobs] == [[0, 0]] * JOBS
