@@ -11,40 +11,41 @@ from tests.exchange import LabJob
 GIB = 2
 
 
-def checkpoint(lab, stop):
-    """Each has a new job, whose data the store has never seen."""
-    rank, job = Resident(lab.share, GIB, "cpu"), LabJob(lab)
-    lab.start(job.name, {"n1": rank.command})
-    os.sync()
-    rank.settle()
-    saved = job.do("checkpoint", stop=stop)
-    if stop:
-        job.do("restore")
-    rank.finish()
-    job.api.remove_checkpoint(saved.id)
-    return saved
+class Side:
+    def __init__(self, stack, rehearses):
+        lab = Cluster(stack.enter_context(tempfile.TemporaryDirectory()), rehearse=rehearses)
+        stack.callback(lab.down)
+        lab.up("--nodes", 1)
+        self.rehearses, self.runs = rehearses, []
+        self.rank, self.job = Resident(lab.share, GIB, "cpu"), LabJob(lab)
+        lab.start(self.job.name, {"n1": self.rank.command})
 
+    def checkpoint(self, stop):
+        os.sync()
+        self.rank.settle()
+        saved = self.job.do("checkpoint", stop=stop)
+        assert saved.rehearsed == self.rehearses and saved.stored_bytes >= GIB << 30
+        if stop:
+            self.job.do("restore")
+        self.job.api.remove_checkpoint(saved.id)  # so that the next has all to upload
+        return saved
 
-def side(lab, rehearses):
-    stopped, resumed = checkpoint(lab, stop=True), checkpoint(lab, stop=False)
-    assert stopped.rehearsed == resumed.rehearsed == rehearses
-    whole = (stopped.finished - stopped.requested).total_seconds()
-    return {"stop": whole, "pause": resumed.pause_seconds, "steps": step_seconds(stopped)}
+    def run(self):
+        stopped, resumed = self.checkpoint(stop=True), self.checkpoint(stop=False)
+        whole = (stopped.finished - stopped.requested).total_seconds()
+        self.runs.append({"stop": whole, "pause": resumed.pause_seconds, "steps": step_seconds(stopped)})
+
+    def figures(self):
+        self.rank.finish()
+        return medians(self.runs) | {"each stop": [round(run["stop"], 1) for run in self.runs]}
 
 
 def measure(repeats):
     with ExitStack() as stack:
-        labs, runs = {}, {True: [], False: []}
-        for rehearses in runs:
-            labs[rehearses] = Cluster(stack.enter_context(tempfile.TemporaryDirectory()), rehearse=rehearses)
-            stack.callback(labs[rehearses].down)
-            labs[rehearses].up("--nodes", 1)
+        sides = [Side(stack, True), Side(stack, False)]
         for repeat in range(repeats):
-            for rehearses in sorted(runs, reverse=bool(repeat % 2)):  # the second finds the disk still busy
-                runs[rehearses].append(side(labs[rehearses], rehearses))
-    on, off = (medians(runs[rehearses]) for rehearses in (True, False))
-    return {
-        "with": on | {"each stop": [round(run["stop"], 1) for run in runs[True]]},
-        "without": off | {"each stop": [round(run["stop"], 1) for run in runs[False]]},
-        "ratios": {figure: round(on[figure] / off[figure], 2) for figure in ("stop", "pause")},
-    }
+            for side in sides[:: -1 if repeat % 2 else 1]:  # the second finds the disk still busy
+                side.run()
+        on, off = (side.figures() for side in sides)
+    ratios = {figure: round(on[figure] / off[figure], 2) for figure in ("stop", "pause")}
+    return {"with": on, "without": off, "ratios": ratios}

@@ -132,7 +132,7 @@ def test_a_flipped_bit_is_found_and_its_pack_is_named(lab, altered):
 
 
 def test_an_image_that_does_not_restore_names_its_node_and_keeps_criu_s_log(lab, stopped, altered):
-    id = altered(lambda image: next(image.criu.glob("core-*.img")).unlink())
+    id = altered(lambda image: next(image.criu.glob("utsns-*.img")).unlink())
     done = verify(lab, id, code=1)
     assert (done["state"], steps(done, "failed")) == ("rolled_back", [("rehearse", "n2")])
     assert "rehearse failed on n2" in done["error"] and f"ranksnap logs {done['id']}" in done["error"]

@@ -141,7 +141,7 @@ class Job:
 
     def stop(self):
         result = self.checkpoint("--stop")
-        assert self.connected() == [[], []]
+        assert self.connected() == [[], []] and result["rehearsed"], result["warnings"]
         return result
 
     def restore(self, *options):

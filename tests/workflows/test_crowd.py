@@ -25,7 +25,7 @@ def test_twenty_busy_jobs_migrate_at_once_and_none_rolls_back(new_cluster):
     lab = new_cluster().up("--nodes", 4)
     jobs = [LabJob(lab) for _ in range(JOBS)]
     for job in jobs:
-        lab.start(job.name, dict.fromkeys(("n1", "n2"), ["python3", "-c", SPIN]), cwd=job.folder)
+        lab.start(job.name, dict.fromkeys(("n1", "n2"), ("python3", "-c", SPIN)), cwd=job.folder)
     (lab.share / "spin").touch()
     wait_until(lambda: len(list(lab.share.glob("*/spinning.*"))) == 2 * JOBS, "all jobs to be busy")
 

@@ -1,9 +1,12 @@
 """What becomes of a checkpoint whose image does not restore, or cannot be tried."""
 
 import os
+import signal
 
 import pytest
 
+from ranksnap.lab.daemon import Daemon
+from ranksnap.node import processes
 from tests.node.script import Script
 
 pytestmark = pytest.mark.root
@@ -13,39 +16,48 @@ def criu_folder(rig, job, id):
     return rig.cluster.home / f"nodes/n2/images/{id}.{job.name}/criu"
 
 
+def spoilt(rig, job, spoil, stop):
+    id = rig.hold(job, "dump", stop=stop)
+    spoil(criu_folder(rig, job, id))
+    rig.release()
+    result = job.outcome(id)
+    assert result.state == "rolled_back"
+    assert result.error.startswith("rehearse failed on n2: the image would not restore: ")
+    job.advance()
+    return result
+
+
 def test_an_image_that_does_not_restore_is_never_committed_and_the_job_goes_on(rig):
     job = rig.start()
-    for stop in (True, False):
-        id = rig.hold(job, "dump", stop=stop)
-        next(criu_folder(rig, job, id).glob("utsns-*")).unlink()
-        rig.release()
 
-        result = job.outcome(id)
-        assert result.state == "rolled_back"
-        assert result.error.startswith("rehearse failed on n2: the image would not restore: criu restore")
-        job.advance()
-    assert "Error (criu/" in rig.cluster.logs(id)
+    result = spoilt(rig, job, lambda folder: next(folder.glob("utsns-*")).unlink(), stop=True)
+    assert "criu restore failed" in result.error and "Error (criu/" in rig.cluster.logs(result.id)
+
+    def cut_short(folder):
+        os.truncate(largest := max(folder.glob("pages-*"), key=os.path.getsize), largest.stat().st_size - 1)
+
+    assert "bytes, and should have" in spoilt(rig, job, cut_short, stop=False).error
     assert list(job.api.checkpoints(job.name)) == []
     rig.assert_tidy(job)
     job.finish()
 
 
 @pytest.mark.full
-def test_an_image_that_criu_never_finishes_with_is_given_up_once(rig):
+def test_a_rehearsal_that_never_ends_is_given_up_once(rig):
     job = rig.start()
-    id = rig.hold(job, "dump", stop=True)
-    os.truncate(max(criu_folder(rig, job, id).glob("pages-*"), key=os.path.getsize), 4096)
-    rig.release()
-
-    result = job.outcome(id)
-    assert result.state == "rolled_back" and "CRIU did not finish within" in result.error
+    (fork_server,) = processes.children(Daemon(rig.cluster.home, "n2-agent").pid)
+    try:
+        result = spoilt(rig, job, lambda _: os.kill(fork_server, signal.SIGSTOP), stop=True)
+    finally:
+        os.kill(fork_server, signal.SIGCONT)
+    assert "did not finish within" in result.error
     rig.assert_unharmed(job)
 
 
 def test_an_image_that_the_node_has_no_memory_for_is_committed_and_says_so(rig):
     job = rig.start()
     id = rig.hold(job, "dump")
-    with open(criu_folder(rig, job, id) / "pages-999.img", "wb") as holes:
+    with open(criu_folder(rig, job, id) / "ghost-file-999.img", "wb") as holes:
         holes.truncate(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     rig.release()
 

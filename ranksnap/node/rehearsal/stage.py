@@ -14,6 +14,7 @@ from ranksnap.model.steps import Done, Placement
 from ranksnap.node import cgroups, keepers
 from ranksnap.node.image import Image
 from ranksnap.node.keeper_protocol import RehearsalOrders, Reply
+from ranksnap.node.rehearsal import pages
 
 _SPARE_BYTES = 256 << 20
 """For CRIU itself, for page tables, and for the job, which must not be the one to run short."""
@@ -51,9 +52,10 @@ class Stage:
 
 
 def _memory_for(image: Image) -> int:
-    """GPU memory is not part of it: the ranks are never asked to take that back."""
+    """Neither the processes' own memory nor the GPUs' is part of it."""
     image.read()  # which says so if the image is gone
-    return _SPARE_BYTES + sum(file.stat().st_size for file in (image.shm, *image.criu.iterdir()))
+    files = (file for file in (image.shm, *image.criu.iterdir()) if not file.name.startswith(pages.PREFIX))
+    return _SPARE_BYTES + sum(file.stat().st_size for file in files)
 
 
 def _free_memory() -> int:

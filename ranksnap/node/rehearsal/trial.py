@@ -19,11 +19,10 @@ from ranksnap.node.image import Image
 from ranksnap.node.keeper_protocol import RehearsalOrders, Reply
 from ranksnap.node.namespaces import Namespaces
 from ranksnap.node.network_lock import NetworkLock
-from ranksnap.node.rehearsal import island, stand_ins
+from ranksnap.node.rehearsal import island, pages, stand_ins
 from ranksnap.node.streams import Streams
 
-_BULK = ("pages-", "ghost-file-")
-"""The files of a CRIU image that hold data, which nothing edits."""
+_REMOVED_FILE = "ghost-file-"
 _MAP_HUGETLB = 0x40000
 _PATIENCE_SECONDS = 5.0
 
@@ -61,6 +60,7 @@ def _rehearse(orders: RehearsalOrders, asker: socket.socket) -> Done:
         criu = Criu(tools, namespaces, orders.log)
         threading.Thread(target=_end_when_unwanted, args=(asker, criu), daemon=True).start()
         try:
+            pages.thin_out(images, image.criu)
             shm.load(namespaces.root, image.shm)
             (lock := NetworkLock(tools)).take(images.sockets())
             stack.callback(lock.release)
@@ -82,10 +82,10 @@ def _scratch(image: Image) -> Path:
     (scratch / "criu").mkdir()
     for file in image.criu.iterdir():
         copy = scratch / "criu" / file.name
-        if file.name.startswith(_BULK):
+        if file.name.startswith(_REMOVED_FILE):
             copy.touch()
             syscalls.mount(str(file), str(copy), syscalls.MS_BIND)
-        else:
+        elif not file.name.startswith(pages.PREFIX):
             shutil.copyfile(file, copy)
     return scratch
 
