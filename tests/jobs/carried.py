@@ -278,6 +278,22 @@ def watches_locks_and_shared_memory():
 
 
 @kind
+def lock_that_only_a_mapping_keeps():
+    """As a JVM has on its file of counters."""
+    libc.mmap.restype = ctypes.c_void_p
+    with open("counters", "w+b") as file:
+        file.truncate(4096)
+        fcntl.flock(file, fcntl.LOCK_EX)
+        page = libc.mmap(None, 4096, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, file.fileno(), 0)
+    while True:
+        yield
+        assert subprocess.run(["flock", "-n", "counters", "true"]).returncode == 1
+        ctypes.memmove(page, word := os.urandom(8), 8)
+        with open("counters", "rb") as file:
+            assert file.read(8) == word
+
+
+@kind
 def terminal():
     master, slave = os.openpty()
     while True:

@@ -85,7 +85,7 @@ def mapped_lock():
     with open("locked", "w+b") as file:
         file.truncate(4096)
         fcntl.flock(file, fcntl.LOCK_EX)
-        libc.mmap(None, 4096, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+        libc.mmap(None, 4096, mmap.PROT_READ, mmap.MAP_PRIVATE, file.fileno(), 0)
 
 
 @refused("holds a uts namespace")

@@ -11,7 +11,17 @@ from pathlib import Path
 from ranksnap.model.process import Process
 from ranksnap.node import processes
 from ranksnap.node.criu_folder import CriuFolder
-from ranksnap.node.dropped import datagrams, eventfds, family, kernel_files, options, terminals, tiles, timers
+from ranksnap.node.dropped import (
+    datagrams,
+    eventfds,
+    family,
+    kernel_files,
+    mapped_locks,
+    options,
+    terminals,
+    tiles,
+    timers,
+)
 from ranksnap.node.dropped.notes import Notes, Repair, SocketOption
 from ranksnap.node.dropped.plugin import Plugin
 
@@ -40,6 +50,7 @@ def note(folder: Path, ranks: Sequence[Process]) -> None:
         fired=tuple(fired for rank in ranks for fired in timers.fired(rank)),
         queues=tuple(datagrams.queues(held)),
         options=tuple(options.changed(held)),
+        locks=tuple(found.note for found in mapped_locks.find(ranks) if found.note),
     ).write(folder)
 
 
@@ -52,6 +63,7 @@ def edit(images: CriuFolder, root: Path | None) -> Repairs:
         *(kernel_files.put_off_cgroups(images, root) if root else ()),
         *datagrams.put_off_outside_peers(images),
         datagrams.send_again(notes.queues),
+        *mapped_locks.take_again(notes.locks),
         tiles.permit,
     ]
     terminals.edit(images, root)

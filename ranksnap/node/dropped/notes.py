@@ -50,12 +50,23 @@ class Fired(Record):
     """A POSIX timer's id. The others are known by their signals."""
 
 
+class MappedLock(Record):
+    pid: int
+    exclusive: bool
+    start: int
+    end: int
+    offset: int
+    rights: str
+    """Of the mapping, as /proc writes them."""
+
+
 class Notes(Record):
     semaphores: tuple[Descriptor, ...] = ()
     timerfds: tuple[Timerfd, ...] = ()
     fired: tuple[Fired, ...] = ()
     queues: tuple[Queue, ...] = ()
     options: tuple[SocketOption, ...] = ()
+    locks: tuple[MappedLock, ...] = ()
 
     def write(self, folder: Path) -> None:
         (folder / _NAME).write_text(self.model_dump_json())

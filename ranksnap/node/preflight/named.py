@@ -5,8 +5,8 @@ import re
 import stat
 from collections.abc import Iterator
 
-from ranksnap.node import processes
 from ranksnap.node.criu_folder import GHOST_LIMIT
+from ranksnap.node.dropped import mapped_locks
 from ranksnap.node.preflight.look import SEE_LIMITS, Descriptor, Faults, Look, examine, printable
 
 _PLAIN_DEVICES = [os.makedev(1, minor) for minor in (3, 5, 7, 8, 9)]  # null, zero, full, random, urandom
@@ -23,7 +23,8 @@ def faults(look: Look) -> Faults:
         for name in ("cwd", "root", "exe"):
             yield from examine(rank, f"its {name}", of_link(look, f"/proc/{rank.pid}/{name}", name != "exe"))
     if not look.frozen:
-        yield from _locks_without_descriptors(look)
+        for rank in (found.rank for found in mapped_locks.find(look.ranks) if not found.note):
+            yield rank, f"has locked a file that it has mapped and closed. Keep it open, {SEE_LIMITS}"
 
 
 def of_link(look: Look, link: str, folder: bool = False) -> Iterator[str]:
@@ -101,14 +102,3 @@ def _unnamed(look: Look, link: str, path: str, found: os.stat_result) -> Iterato
         yield f"has the removed file {name} open, which is 4 GiB or more. Give it a name, {SEE_LIMITS}"
     elif os.statvfs(link).f_flag & os.ST_RDONLY:
         yield f"has the removed file {name} open, which cannot be made again on a read-only mount. {_CLOSE}"
-
-
-def _locks_without_descriptors(look: Look) -> Faults:
-    """CRIU finds a lock through its descriptor, and a mapping keeps it after that is closed."""
-    ranks = {str(rank.pid): rank for rank in look.ranks}
-    with open("/proc/locks") as table:
-        locks = [row for row in map(str.split, table) if row[1] == "FLOCK" and row[4] in ranks]
-    for *_, pid, file, _, _ in locks:
-        mapped = f" {file.rpartition(':')[2]} ".encode() in processes.read(int(pid), "maps")
-        if mapped and not any(f" {pid} {file} " in held.text for held in look.descriptors):
-            yield ranks[pid], f"has locked a file that it has mapped and closed. Keep it open, {SEE_LIMITS}"
