@@ -9,6 +9,8 @@ def start_command(job: Workload) -> None:
     if any(library.name == gpu.GATE_LIBRARY for library in libraries):
         job.gate.expect()
     env = {**gpu.job_environment(), **rdma.job_environment(), **job.launch.env}
+    # Go listens with Multipath TCP, which CRIU cannot save. A later entry wins, so the user's own do.
+    env["GODEBUG"] = ",".join(filter(None, ["multipathtcp=0", env.get("GODEBUG")]))
     env["RANKSNAP_CONTROL"] = str(shm.CONTROL)
     preloaded = [*env.get("LD_PRELOAD", "").split(":"), *map(str, libraries)]
     env["LD_PRELOAD"] = ":".join(dict.fromkeys(filter(None, preloaded)))

@@ -218,6 +218,13 @@ def test_a_job_whose_name_was_taken_while_it_could_not_join_is_told_and_joins_la
         job.do("checkpoint")
 
 
+def test_go_is_kept_from_multipath_tcp_unless_the_user_asks_for_it(lab, new_job):
+    command = run(lab, new_job(), "printenv", "GODEBUG")
+    assert (
+        lab.ranksnap(*command, env={"GODEBUG": "multipathtcp=1"}).stdout == "multipathtcp=0,multipathtcp=1\n"
+    )
+
+
 def test_killing_run_kills_the_job(lab, new_job):
     job = new_job()
     with lab.spawn(*run(lab, job, "sh", "-c", "echo ready; exec sleep 600")) as handle:
