@@ -11,6 +11,20 @@ from tests.observability.jaeger import jaeger
 
 CALLER_TRACE, CALLER_SPAN = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 
+# What appears after preflight, and has no descriptor, is left for CRIU to find.
+SABOTEUR = """
+import ctypes, mmap, socket, time
+from ranksnap import hooks
+
+@hooks.on_checkpoint
+def map_a_socket():
+    with socket.socket() as gone:
+        ctypes.CDLL(None).mmap(None, 4096, mmap.PROT_READ, mmap.MAP_SHARED, gone.fileno(), 0)
+
+print("ready", flush=True)
+time.sleep(1000)
+"""
+
 
 @pytest.fixture(scope="package")
 def seen(tmp_path_factory, tools):
@@ -22,7 +36,8 @@ def seen(tmp_path_factory, tools):
             lab.up("--nodes", 2)
             sleep = ["sleep", "1000"]
             lab.start("train", {"n1": sleep, "n2": sleep})
-            lab.start("nightly", {"n1": sleep, "n2": ["unshare", "--ipc", *sleep]})
+            lab.start("nightly", {"n1": sleep, "n2": ["python3", "-c", SABOTEUR]})
+            lab.wait_for_log("nightly", "ready")
             caller = {"TRACEPARENT": f"00-{CALLER_TRACE}-{CALLER_SPAN}-01"}
             saved = lab.ranksnap("checkpoint", "train", "--json", env=caller).json
             failed = lab.ranksnap("checkpoint", "nightly", "--json", check=False).json

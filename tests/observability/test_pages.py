@@ -9,7 +9,7 @@ import pytest
 
 pytestmark = pytest.mark.root
 
-CAUSE = "nested ipc namespace"
+CAUSE = "find packet socket"
 
 
 def picture(page, name):
@@ -24,7 +24,7 @@ def test_a_failed_checkpoint_is_found_in_temporals_ui_by_job_with_its_node_and_c
     found.first.wait_for()
     assert [name.strip() for name in found.all_inner_texts()] == [f"nightly/{seen.failed['id']}"]
     found.first.click()
-    page.get_by_text(re.compile(f"dump failed on n2: criu dump failed: Can't dump {CAUSE}")).first.wait_for()
+    page.get_by_text(re.compile(f"dump failed on n2: criu dump failed: .*{CAUSE}")).first.wait_for()
     assert page.url.startswith(seen.failed["temporal_ui"])
     picture(page, "temporal.png")
 
