@@ -16,21 +16,27 @@ class Board:
     """The workflow's current details. They are read by a query, and so add nothing to the history."""
 
     def __init__(self) -> None:
-        self._steps: dict[str, str] = {}
+        self._steps: dict[str, list[str]] = {}
+        """Those that are running on each node. The first is the one shown."""
         self._states: dict[str, str] = {}
         self._nodes: dict[str, dict[str, None]] = {}
         workflow.set_signal_handler(visibility.PROGRESS_SIGNAL, self._progress)
 
     def begin(self, node: str, step: str) -> None:
-        self._steps[node] = step
-        self._show(node, f"{step}: running")
+        (running := self._steps.setdefault(node, [])).append(step)
+        self._show(node, f"{running[0]}: running")
 
-    def end(self, node: str, *, failed: bool) -> None:
-        self._show(node, f"{self._steps.pop(node, '')}: {'failed' if failed else 'done'}")
+    def end(self, node: str, step: str, *, failed: bool) -> None:
+        shown = (running := self._steps[node])[0]
+        running.remove(step)
+        if failed or not running:
+            self._show(node, f"{step}: {'failed' if failed else 'done'}")
+        elif step == shown:
+            self._show(node, f"{running[0]}: running")
 
     def _progress(self, node: str, done: int) -> None:
-        if step := self._steps.get(node):
-            self._show(node, f"{step}: {done >> 20:,} MiB so far")
+        if running := self._steps.get(node):
+            self._show(node, f"{running[0]}: {done >> 20:,} MiB so far")
 
     def _show(self, node: str, state: str) -> None:
         if old := self._states.get(node):

@@ -77,7 +77,7 @@ async def call_directly(
         result = await on_node(node, step, call, argument, patience)
     except RanksnapError as error:
         result = error
-    board.end(node, failed=isinstance(result, RanksnapError))
+    board.end(node, step_name(step), failed=isinstance(result, RanksnapError))
     return Ended(result, started, workflow.now())
 
 
@@ -175,7 +175,7 @@ class FanOut:
         except asyncio.CancelledError:
             parcel.interrupted = True
             got = await answer
-        self._board.end(node, failed=got.error is not None)
+        self._board.end(node, step_name(step), failed=got.error is not None)
         if got.error:
             kind, message = got.error
             error = Cancelled() if kind == Cancelled.__name__ else getattr(errors, kind, StepError)(message)

@@ -1,4 +1,5 @@
 import asyncio
+import re
 
 import pytest
 from temporalio.api.sdk.v1 import WorkflowMetadata
@@ -20,6 +21,6 @@ def test_the_current_details_show_each_nodes_state_and_its_uploads_progress(rig)
         ).current_details
 
     shown = wait_until(lambda: "MiB so far" in (text := asyncio.run(details())) and text, "the progress")
-    assert "| `n2` | upload: " in shown and "| `n1` | upload: " in shown
+    assert "| `n2` | upload: " in shown and re.search(r"\| `n1` \| (upload|rehearse): ", shown)
     rig.release()
     assert job.outcome(id).state == "succeeded"

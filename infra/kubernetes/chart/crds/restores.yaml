@@ -53,6 +53,7 @@ spec:
                 phase: {type: string, enum: [Pending, Running, Succeeded, Refused, RolledBack, Failed]}
                 operation: {type: string, description: The id to give to `ranksnap show` or `ranksnap cancel`.}
                 checkpoint: {type: string, description: The checkpoint that was made or restored.}
+                rehearsed: {type: boolean, description: Whether every image was restored on trial.}
                 step: {type: string, description: The newest step that has ended.}
                 pauseSeconds: {type: number}
                 storedBytes: {type: integer, format: int64}
