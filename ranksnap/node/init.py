@@ -9,6 +9,7 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
@@ -19,6 +20,12 @@ from ranksnap.node.job_files.recorder import Recorder
 from ranksnap.node.proc_guards import ProcGuards
 
 LEADER = 2
+_LATER_PIDS = range(300, 30_000)
+"""The job's other ids start at a random one of these, which any node allows.
+
+Programs make names from their ids, in places that all of a node's jobs share: /tmp, and abstract sockets,
+such as the one that CUDA binds. A restored job keeps those names, so jobs numbered alike would clash.
+"""
 
 
 def main() -> None:
@@ -89,10 +96,11 @@ class Init:
     def _obey(self, order: dict[str, Any], fds: list[int]) -> int:
         match order["verb"]:
             case "start":
+                first = _LATER_PIDS[int.from_bytes(os.urandom(4)) % len(_LATER_PIDS)]
                 self._number_from(LEADER)
                 # CRIU cannot dump the process that made a time namespace, so it is made here.
                 syscalls.unshare(syscalls.CLONE_NEWTIME)
-                _fork(order, fds)
+                _fork(order, fds, lambda: self._number_from(first))
             case "run":
                 return os.waitstatus_to_exitcode(os.waitpid(_fork(order, fds), 0)[1])
             case "record":
@@ -143,10 +151,11 @@ def _widest_gap(pids: list[int]) -> int:
     return max((high - low, (low + high) // 2) for low, high in pairwise(bounds))[1]
 
 
-def _fork(order: dict[str, Any], fds: list[int]) -> int:
+def _fork(order: dict[str, Any], fds: list[int], in_child: Callable[[], None] = lambda: None) -> int:
     failure, report = os.pipe()
     if not (pid := os.fork()):
         try:
+            in_child()
             spawn.become(order, fds)
         except Exception as error:
             os.write(report, explained(error, "it").encode(errors="replace"))

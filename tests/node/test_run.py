@@ -225,6 +225,10 @@ def test_go_is_kept_from_multipath_tcp_unless_the_user_asks_for_it(lab, new_job)
     )
 
 
+def test_jobs_are_not_all_numbered_alike_since_programs_make_names_from_their_pids(lab, new_job):
+    assert len({lab.ranksnap(*run(lab, new_job(), "sh", "-c", "echo $$")).stdout for _ in range(3)}) > 1
+
+
 def test_killing_run_kills_the_job(lab, new_job):
     job = new_job()
     with lab.spawn(*run(lab, job, "sh", "-c", "echo ready; exec sleep 600")) as handle:
