@@ -125,4 +125,6 @@ class FakeGpu:
             return None
         if magic != b"fakecuda"[::-1] or folder.rstrip(b"\0") != bytes(self.driver):
             return None
+        if not Path(f"/proc/{pid}/root{self.driver}/gpus").exists():
+            return None  # a rehearsal's copy, which has no way to the driver
         return Context(pid, rank, _STATES[state], device_bytes, gpu.rstrip(b"\0").decode())
