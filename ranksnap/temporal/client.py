@@ -48,10 +48,10 @@ async def answered(client: Client, seconds: float | None = _ANSWER_SECONDS) -> A
 
 
 async def start(
-    client: Client, run: Run[A, R], argument: A, id: str, seconds: float = _ANSWER_SECONDS, **options: Any
+    client: Client, run: Run[A, R], argument: A, id: str, within: float = _ANSWER_SECONDS, **options: Any
 ) -> WorkflowHandle[Any, R]:
     """Or finds the workflow that is running under that id."""
-    async with answered(client, seconds):
+    async with answered(client, within):
         joining = WorkflowIDConflictPolicy.USE_EXISTING
         return await client.start_workflow(
             run, argument, id=id, task_queue=SERVER_QUEUE, id_conflict_policy=joining, **options

@@ -54,7 +54,8 @@ async def survey(client: Client) -> list[NodeReport]:
         roll = client.list_workflows("WorkflowType = 'node' AND ExecutionStatus = 'Running'")
         nodes = sorted({entry.id.removeprefix(_PREFIX) async for entry in roll})
     groups = (nodes[first : first + _NODES_PER_SURVEY] for first in range(0, len(nodes), _NODES_PER_SURVEY))
-    ask = partial(execute, client, SurveyWorkflow.run, execution_timeout=timedelta(seconds=_SURVEY_SECONDS))
+    limit = timedelta(seconds=_SURVEY_SECONDS)
+    ask = partial(execute, client, SurveyWorkflow.run, within=_SURVEY_SECONDS, execution_timeout=limit)
     surveys = (ask(group, f"survey:{secrets.token_hex(8)}", _SURVEY_SECONDS) for group in groups)
     reports = [report for group in await asyncio.gather(*surveys) for report in group]
     # Temporal's lists lag, so a silent node may be one that has just been forgotten.

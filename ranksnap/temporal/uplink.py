@@ -49,9 +49,8 @@ class TemporalUplink:
         await self._store.put_blob(order.blob, data)
         try:
             name, limit = f"{remote.launch.job}/launch-{token}", timedelta(seconds=_LAUNCH_SECONDS)
-            await execute(
-                self._client, LaunchWorkflow.run, order, name, _LAUNCH_SECONDS, execution_timeout=limit
-            )
+            options = {"within": _LAUNCH_SECONDS, "execution_timeout": limit}
+            await execute(self._client, LaunchWorkflow.run, order, name, _LAUNCH_SECONDS, **options)
         finally:
             await self._store.delete_blobs(f"launches/{token}")
 
