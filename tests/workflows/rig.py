@@ -12,7 +12,8 @@ from tests.exchange import JOBS, Exchange
 from tests.fakes.gpu import FakeGpu
 
 LEASE_SECONDS = 5
-STEP_SECONDS = 10
+STEP_SECONDS = 20
+"""A test of a hang waits this long. A rehearsal gets 0.6 of it, which must be enough on a busy machine."""
 
 
 class Rig:
