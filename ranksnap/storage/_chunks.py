@@ -1,6 +1,7 @@
 """A chunk is named by the BLAKE3 of its bytes, and stored as one zstd frame if that is shorter."""
 
 import threading
+from contextlib import suppress
 
 import zstandard
 from blake3 import blake3
@@ -47,3 +48,10 @@ def verified(stored: memoryview, length: int, expected: bytes) -> bytes | memory
         except zstandard.ZstdError:
             return None
     return data if digest(data) == expected else None
+
+
+def decompress_into(frame: memoryview, place: memoryview) -> None:
+    """A frame that is damaged leaves other bytes there than the chunk's, which their digest shows."""
+    with suppress(zstandard.ZstdError):
+        if zstandard.frame_content_size(frame) == len(place):
+            _codec.decompressor.stream_reader(frame, read_size=len(frame)).readinto(place)

@@ -6,7 +6,7 @@ data make the same packs without talking to each other. None of this is part of 
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -36,7 +36,8 @@ class _Grain(NamedTuple):
 
 
 _FINE = _Grain(16 * _PAGE, 256 * _PAGE, _FINGERPRINTS // 32, least_batch=1 << 20, read=1 << 20)
-# Keeps the tables of a node with a terabyte of GPU memory within the agent's memory.
+# Keeps the tables of a node with a terabyte of GPU memory within the agent's memory, and keeps a
+# stream's lanes from queueing for the interpreter lock.
 _COARSE = _Grain(256 * _PAGE, 1024 * _PAGE, _FINGERPRINTS // 256, least_batch=4 << 20, read=4 << 20)
 
 
@@ -60,14 +61,15 @@ class Source(Protocol):
     def read(self, buffer: memoryview) -> Batch: ...
 
 
-def sources(files: Sequence[File]) -> Iterator[Source]:
+def sources(files: Sequence[File], streamed: Collection[str]) -> Iterator[Source]:
     """Parts of an image that can be read independently of each other."""
     small: list[tuple[int, File]] = []
     room = MAX_BATCH
     for number, file in enumerate(files):
         if file.size > _SMALL_FILE:
+            grain = _COARSE if file.size >= _HUGE_FILE or file.name in streamed else _FINE
             for start in range(0, file.size, _STRIPE):
-                yield _Stripe(number, file, start, min(start + _STRIPE, file.size))
+                yield _Stripe(number, file, start, min(start + _STRIPE, file.size), grain)
         elif file.size:
             if file.size > room:
                 yield _SmallFiles(small)
@@ -95,9 +97,9 @@ class _SmallFiles:
 
 
 class _Stripe:
-    def __init__(self, number: int, file: File, start: int, end: int) -> None:
+    def __init__(self, number: int, file: File, start: int, end: int, grain: _Grain) -> None:
         self._number, self._file, self._position, self._end = number, file, start, end
-        self._grain = _COARSE if file.size >= _HUGE_FILE else _FINE
+        self._grain = grain
 
     def read(self, buffer: memoryview) -> Batch:
         with self._file.opened(os.O_RDONLY) as descriptor:

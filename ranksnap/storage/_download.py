@@ -1,7 +1,7 @@
 """Brings one node's image back, chunk by chunk, each verified before it is written into place."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import groupby
 from operator import attrgetter
@@ -11,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ranksnap.model.errors import StepError, Unavailable
-from ranksnap.model.manifest import Tree
-from ranksnap.storage import _chunks, _image, _index, _layout, _tasks
+from ranksnap.storage import _chunks, _image, _layout, _tasks
 from ranksnap.storage._index import Extents, Index
 from ranksnap.storage._objects import Data, Objects
 from ranksnap.storage._retries import patience
@@ -21,7 +20,7 @@ _EXTENTS_PER_TASK = 512
 _ZEROS = bytes(1 << 20)
 
 
-class _Extent(NamedTuple):
+class Extent(NamedTuple):
     digest: bytes
     file: int
     offset: int
@@ -31,23 +30,21 @@ class _Extent(NamedTuple):
     stored: int
 
 
-class _Damaged(Exception):
-    def __init__(self, extent: _Extent, fault: str) -> None:
+class Damaged(Exception):
+    def __init__(self, extent: Extent, fault: str) -> None:
         self.extent, self.fault = extent, fault
 
 
 async def download(
-    objects: Objects, tree: Tree, folder: Path, progress: Callable[[int], None], trusted: str | None
+    objects: Objects, index: Index, folder: Path, progress: Callable[[int], None], trusted: Collection[str]
 ) -> None:
-    data = await objects.get(_layout.tree(tree.digest))
     async with _tasks.threads() as threads:
-        index = await threads.run(_index.decode, data, tree.digest)
         target = await threads.run(_Target, folder, index, trusted)
         done = sum(size for _, size in index.files) - int(target.extents["length"].sum())
 
         async def fill(extents: Extents) -> None:
             nonlocal done
-            wanted = [_Extent(*fields) for fields in extents.tolist()]
+            wanted = [Extent(*fields) for fields in extents.tolist()]
             if target.reused:
                 wanted = await threads.run(target.lacking, wanted)
             if wanted:
@@ -55,7 +52,7 @@ async def download(
                 end = max(extent.start + extent.stored for extent in wanted)
                 stored = await objects.get_range(index.packs[wanted[0].pack][0], start, end)
                 if stored is None:
-                    raise _Damaged(wanted[0], "missing")
+                    raise Damaged(wanted[0], "missing")
                 await threads.run(target.write, wanted, stored, start)
             done += int(extents["length"].sum())
             progress(done)
@@ -63,12 +60,12 @@ async def download(
         await _tasks.each(await threads.run(target.gaps), lambda gap: threads.run(target.clear, *gap))
         progress(done)
         try:
-            await _tasks.each(await threads.run(_by_pack, target.extents), fill)
-        except _Damaged as damage:
-            raise await _reported(objects, index, damage) from None
+            await _tasks.each(await threads.run(by_pack, target.extents), fill)
+        except Damaged as damage:
+            raise await reported(objects, index, damage) from None
 
 
-async def _reported(objects: Objects, index: Index, damage: _Damaged) -> StepError:
+async def reported(objects: Objects, index: Index, damage: Damaged) -> StepError:
     extent, pack = damage.extent, index.packs[damage.extent.pack][0]
     if damage.fault == "altered":
         # An upload notices a missing or short pack by itself, but must be told not to borrow this one.
@@ -80,7 +77,7 @@ async def _reported(objects: Objects, index: Index, damage: _Damaged) -> StepErr
     )
 
 
-def _by_pack(extents: Extents) -> list[Extents]:
+def by_pack(extents: Extents) -> list[Extents]:
     ordered = extents[np.lexsort((extents["start"], extents["pack"]))]
     return [
         pack[first : first + _EXTENTS_PER_TASK]
@@ -92,12 +89,13 @@ def _by_pack(extents: Extents) -> list[Extents]:
 class _Target:
     """The image's files. What they hold already is the node's cache: it is checked, and kept if right."""
 
-    def __init__(self, root: Path, index: Index, trusted: str | None) -> None:
+    def __init__(self, root: Path, index: Index, trusted: Collection[str]) -> None:
         _image.make_folders(root, index.folders)
         made = [_image.make_file(root, name, size) for name, size in index.files]
         self._files = [file for file, _ in made]
         self.reused = {number for number, (_, had_contents) in enumerate(made) if had_contents}
-        right = [n for n in self.reused if trusted and self._files[n].name.startswith(f"{trusted}/")]
+        folders = tuple(f"{folder}/" for folder in trusted)
+        right = [n for n in self.reused if self._files[n].name.startswith(folders)]
         self.reused.difference_update(right)
         self.extents = index.extents[~np.isin(index.extents["file"], right)] if right else index.extents
 
@@ -121,32 +119,32 @@ class _Target:
                     _image.write_all(descriptor, zeros, start)
                 start += len(zeros)
 
-    def lacking(self, extents: list[_Extent]) -> list[_Extent]:
+    def lacking(self, extents: list[Extent]) -> list[Extent]:
         lacking = []
         for number, group in _by_file(extents):
             with self._files[number].opened(os.O_RDONLY) as descriptor:
                 lacking += [e for e in group if number not in self.reused or not _in_place(descriptor, e)]
         return lacking
 
-    def write(self, extents: list[_Extent], stored: memoryview, base: int) -> None:
+    def write(self, extents: list[Extent], stored: memoryview, base: int) -> None:
         for number, group in _by_file(extents):
             with self._files[number].opened(os.O_WRONLY) as descriptor:
                 for data, offset in _verified(group, stored, base):
                     _image.write_all(descriptor, data, offset)
 
 
-def _verified(extents: Iterable[_Extent], stored: memoryview, base: int) -> Iterator[tuple[Data, int]]:
+def _verified(extents: Iterable[Extent], stored: memoryview, base: int) -> Iterator[tuple[Data, int]]:
     """Bytes, and their offsets in the file. Chunks that are neighbours in the pack too come as one piece."""
     digest, data = None, None
     start = offset = length = 0
     for extent in extents:
         part = stored[extent.start - base :][: extent.stored]
         if len(part) < extent.stored:
-            raise _Damaged(extent, "truncated")
+            raise Damaged(extent, "truncated")
         if extent.digest != digest:
             digest, data = extent.digest, _chunks.verified(part, extent.length, extent.digest)
         if data is None:
-            raise _Damaged(extent, "altered")
+            raise Damaged(extent, "altered")
         if data is not part:
             yield data, extent.offset
         elif (extent.start - base, extent.offset) == (start + length, offset + length):
@@ -159,9 +157,9 @@ def _verified(extents: Iterable[_Extent], stored: memoryview, base: int) -> Iter
         yield stored[start : start + length], offset
 
 
-def _by_file(extents: list[_Extent]) -> Iterator[tuple[int, Iterator[_Extent]]]:
+def _by_file(extents: list[Extent]) -> Iterator[tuple[int, Iterator[Extent]]]:
     return groupby(sorted(extents, key=attrgetter("file")), key=attrgetter("file"))
 
 
-def _in_place(descriptor: int, extent: _Extent) -> bool:
+def _in_place(descriptor: int, extent: Extent) -> bool:
     return _chunks.digest(os.pread(descriptor, extent.length, extent.offset)) == extent.digest

@@ -42,6 +42,9 @@ class Folder(Objects):
             _sync(self._root / DROPPED)
         return LocalStore(self._root, automatic_cleanup=True)
 
+    def path(self, key: str) -> Path | None:
+        return None if {"", ".", ".."} & set(key.split("/")) else self._root / key
+
     async def put(self, key: str, data: Data) -> None:
         await self._write(_replace, key, data)
         await self.flush(os.path.dirname(key))

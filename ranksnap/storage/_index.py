@@ -5,7 +5,8 @@ What no extent covers is zero.
 """
 
 import json
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 import numpy as np
 import zstandard
@@ -40,6 +41,14 @@ class Index:
     """Keys and sizes."""
     extents: Extents
     """By file, and then by offset."""
+
+    def only(self, names: Collection[str]) -> "Index":
+        """Without the other files."""
+        wanted = set(names)
+        kept = np.array([name in wanted for name, _ in self.files], bool)
+        extents = self.extents[kept[self.extents["file"]]]
+        extents["file"] = (np.cumsum(kept) - 1)[extents["file"]]
+        return replace(self, files=[file for file in self.files if file[0] in wanted], extents=extents)
 
     def encode(self) -> bytes:
         head = {name: getattr(self, name) for name in ("checkpoint", "folders", "files", "packs")}

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
 from itertools import count
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from obstore.exceptions import (
@@ -95,6 +96,10 @@ class Objects:
             if size is not None and size >= end:
                 raise
             return None if size is None else memoryview(b"")
+
+    def path(self, key: str) -> Path | None:
+        """Where an object can be read as a file, if it can."""
+        return None
 
     async def size(self, key: str) -> int | None:
         meta = await self._find(lambda store: store.head_async(key))

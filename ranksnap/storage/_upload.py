@@ -4,7 +4,7 @@ import asyncio
 import mmap
 import random
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +29,7 @@ async def upload(
     node: str,
     like: Sequence[Tree] | None,
     progress: Callable[[int], None],
+    streamed: Collection[str],
 ) -> Tree:
     await _retention.refuse_if_dropped(objects, checkpoint)
     job, node = _layout.tag(job), _layout.tag(node)
@@ -37,7 +38,7 @@ async def upload(
         folders, files = await threads.run(_image.survey, folder)
         await catalog.borrow(job, node, None if like is None else [tree.digest for tree in like])
         sender = _Sender(objects, checkpoint, catalog, threads, progress)
-        await sender.send(list(_cutting.sources(files)))
+        await sender.send(list(_cutting.sources(files, streamed)))
         index = await threads.run(sender.index, folders, files)
         data = await threads.run(index.encode)
         digest = (await threads.run(_chunks.digest, data)).hex()

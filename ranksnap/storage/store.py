@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -11,10 +11,11 @@ from blake3 import blake3
 
 from ranksnap.model.errors import BadUsage, NotFound, Refused, StepError, Unavailable
 from ranksnap.model.manifest import Manifest, Tree
-from ranksnap.storage import _check, _download, _layout, _retention, _room, _upload
+from ranksnap.storage import _check, _index, _layout, _retention, _room, _upload
 from ranksnap.storage._folder import Folder
 from ranksnap.storage._objects import Objects, open_bucket
 from ranksnap.storage._retries import patience
+from ranksnap.storage._stored_image import StoredImage
 
 _SCHEMES = ("s3", "gs", "az")
 
@@ -47,15 +48,25 @@ class Store:
         job: str = "",
         node: str = "",
         like: Sequence[Tree] | None = None,
+        streamed: Collection[str] = (),
     ) -> Tree:
         """Store one node's image. A repeat sends only what has not arrived yet.
 
         `progress` is called on the event loop with the bytes of the image that are done so far.
         `job` and `node` lead to the earlier images that this one is most like, by a listing of all.
         `like` names those images instead, and then nothing is listed.
+        `streamed` names the files that a restore will stream, which is faster with large chunks.
         """
         with patience():
-            return await _upload.upload(self._objects, checkpoint, folder, job, node, like, progress)
+            return await _upload.upload(
+                self._objects, checkpoint, folder, job, node, like, progress, streamed
+            )
+
+    async def image(self, tree: Tree) -> StoredImage:
+        """Reads and verifies an image's index."""
+        with patience():
+            data = await self._objects.get(_layout.tree(tree.digest))
+        return StoredImage(self._objects, await asyncio.to_thread(_index.decode, data, tree.digest))
 
     async def download(
         self,
@@ -69,8 +80,8 @@ class Store:
 
         The files that exist in the image's subfolder `trusted` are taken to be right, and are not read.
         """
-        with patience():
-            await _download.download(self._objects, tree, folder, progress, trusted)
+        image = await self.image(tree)
+        await image.download(image.files, folder, progress, [trusted] if trusted else [])
 
     async def commit(self, manifest: Manifest) -> str:
         """Make the checkpoint exist, and return the digest that the ledger must keep."""

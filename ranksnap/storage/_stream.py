@@ -1,0 +1,183 @@
+"""Hands some of an image's files to a sink, and not to the disk.
+
+Invariant: a sink hears of a chunk only after its bytes were verified where they lie, in the sink's buffer.
+
+The work runs in lanes, each a thread with a buffer of its own. A lane reads a folder by itself, since a
+trip through the event loop for each pack would hold the interpreter lock for most of the time.
+"""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from ranksnap.storage import _chunks, _image, _tasks
+from ranksnap.storage._cutting import MAX_BATCH
+from ranksnap.storage._download import Damaged, Extent, by_pack, reported
+from ranksnap.storage._index import Extents, Index
+from ranksnap.storage._objects import Objects
+from ranksnap.storage._retries import patience
+
+
+class Part(NamedTuple):
+    """Bytes of a file, by their place in it and in a lane's buffer."""
+
+    file: str
+    offset: int
+    start: int
+    length: int
+
+
+class Sink(Protocol):
+    def buffer(self, lane: int) -> memoryview:
+        """Of `Stream.buffer_bytes`."""
+
+    def take(self, lane: int, parts: Sequence[Part]) -> None:
+        """Called on the lane's thread. The buffer is filled again once it returns."""
+
+    def interrupt(self) -> None:
+        """Makes every `take` return or raise, from now on."""
+
+
+class Stream:
+    """Parts come in no order, and each once. What no part covers is zero."""
+
+    def __init__(self, objects: Objects, index: Index) -> None:
+        self._objects, self._index = objects, index
+        self._packs = by_pack(index.extents)
+        self.lanes = min(_tasks.IN_FLIGHT, len(self._packs))
+        self.buffer_bytes = max(MAX_BATCH, int(index.extents["length"].max(initial=0)))
+        self._holes = sum(size for _, size in index.files) - int(index.extents["length"].sum())
+        self._tallies = [_Tally() for _ in range(self.lanes)]
+        self._requests: set[asyncio.Task[memoryview | None]] = set()
+        self._stopped = False
+
+    @property
+    def done(self) -> int:
+        """Bytes of the files, holes included."""
+        return self._holes + sum(tally.taken for tally in self._tallies)
+
+    def seconds_left(self) -> float:
+        """At the store's speed so far, which shows before the sink has taken anything."""
+        packs = sum(tally.packs for tally in self._tallies)
+        if packs < self.lanes:
+            return float("inf")
+        seconds = sum(tally.seconds for tally in self._tallies)
+        return (len(self._packs) - packs) * seconds / packs / self.lanes if packs else 0.0
+
+    async def into(self, sink: Sink) -> None:
+        """Returns when the sink has taken all. However it ends, no thread touches the sink afterwards."""
+        loop, remaining = asyncio.get_running_loop(), iter(self._packs)
+        pool = ThreadPoolExecutor(self.lanes or 1, "ranksnap-stream")
+
+        def fetch(key: str, start: int, end: int) -> memoryview | None:
+            return asyncio.run_coroutine_threadsafe(self._request(key, start, end), loop).result()
+
+        async def lane(number: int) -> None:
+            await _tasks.Threads(pool).run(self._work, number, remaining, sink, fetch)
+
+        try:
+            await _tasks.together(map(lane, range(self.lanes)))
+        except BaseException as error:
+            self._stopped = True
+            sink.interrupt()
+            for request in self._requests:
+                request.cancel()
+            if isinstance(error, Damaged):
+                raise await reported(self._objects, self._index, error) from None
+            raise
+        finally:
+            await asyncio.to_thread(pool.shutdown)
+
+    async def _request(self, key: str, start: int, end: int) -> memoryview | None:
+        if self._stopped:
+            raise asyncio.CancelledError
+        with patience():
+            request = asyncio.create_task(self._objects.get_range(key, start, end))
+        self._requests.add(request)
+        request.add_done_callback(self._requests.discard)
+        return await request
+
+    def _work(self, lane: int, remaining: Iterator[Extents], sink: Sink, fetch: "_Fetch") -> None:
+        tally, buffer = self._tallies[lane], sink.buffer(lane)
+        for extents in remaining:
+            if self._stopped:
+                return
+            began = time.monotonic()
+            for parts, last in self._filled(buffer, [Extent(*fields) for fields in extents.tolist()], fetch):
+                tally.seconds += time.monotonic() - began
+                tally.packs += last
+                sink.take(lane, parts)
+                tally.taken += sum(part.length for part in parts)
+                began = time.monotonic()
+
+    def _filled(
+        self, buffer: memoryview, extents: list[Extent], fetch: "_Fetch"
+    ) -> Iterator[tuple[list[Part], bool]]:
+        """Fills the buffer as often as one pack's chunks need, and says whether that was the last time."""
+        parts: list[Part] = []
+        start = end = 0
+        held = None
+        with _Pack(self._objects, self._index.packs[extents[0].pack][0], extents, fetch) as pack:
+            for extent in extents:
+                if held != (extent.digest, extent.length):
+                    if end + extent.length > len(buffer):
+                        yield parts, False
+                        parts, end = [], 0
+                    start, end, held = end, end + extent.length, (extent.digest, extent.length)
+                    pack.unpack(extent, buffer[start:end])
+                parts.append(Part(self._index.files[extent.file][0], extent.offset, start, extent.length))
+        yield parts, True
+
+
+class _Tally:
+    """Written by one lane only."""
+
+    taken = packs = 0
+    seconds = 0.0
+
+
+_Fetch = Callable[[str, int, int], memoryview | None]
+
+
+class _Pack(ExitStack):
+    """Whatever goes wrong with a folder's file is left to a request, which retries and explains."""
+
+    def __init__(self, objects: Objects, key: str, extents: list[Extent], fetch: _Fetch) -> None:
+        super().__init__()
+        self._key, self._fetch = key, fetch
+        self._start = extents[0].start
+        self._end = max(extent.start + extent.stored for extent in extents)
+        self._fetched: memoryview | None = None
+        self._descriptor: int | None = None
+        if path := objects.path(key):
+            with suppress(OSError):
+                self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+                self.callback(os.close, self._descriptor)
+
+    def unpack(self, extent: Extent, place: memoryview) -> None:
+        if extent.stored < extent.length:
+            self._read(extent, frame := np.empty(extent.stored, np.uint8).data)
+            _chunks.decompress_into(frame, place)
+        else:
+            self._read(extent, place)
+        if _chunks.digest(place) != extent.digest:
+            raise Damaged(extent, "altered")
+
+    def _read(self, extent: Extent, place: memoryview) -> None:
+        if self._fetched is None:
+            if self._descriptor is not None:
+                with suppress(OSError):
+                    _image.read_into(self._descriptor, place, extent.start)
+                    return
+            self._fetched = self._fetch(self._key, self._start, self._end)
+        if self._fetched is None:
+            raise Damaged(extent, "missing")
+        if len(stored := self._fetched[extent.start - self._start :][: len(place)]) < len(place):
+            raise Damaged(extent, "truncated")
+        np.copyto(np.asarray(place), np.frombuffer(stored, np.uint8))  # which lets go of the interpreter lock
