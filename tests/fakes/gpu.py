@@ -2,28 +2,45 @@
 
 Give `tools` to the agent as RANKSNAP_TOOLS, and `job_environment` to the job, with RANK set: faults and
 states go by that number. In the job, `tests/jobs/gpu_memory.py` uses the fake and the real driver alike.
+
+GPU memory is sparse files, and a copy or a kernel that touches memory without a mapping or without access
+aborts the process. `tests/gpu/test_contract_memory.py` holds the fake to the real driver's rules.
 """
 
+import fcntl
 import functools
 import hashlib
 import shutil
 import struct
 import subprocess
 import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ranksnap import paths
+from ranksnap.node.linux.processes import read
 
 Action = Literal["lock", "checkpoint", "restore", "unlock"]
+Call = Literal["context", "create", "import", "map", "register", "copy", "launch", "join"]
+"""Inside a process: making a context, cuMemCreate, an import, cuMemMap, pinning host memory, a copy, a
+kernel's launch, and adding a device to a multicast object. These can fail, hang or kill."""
 Fault = Literal["fail", "hang", "timeout", "kill", "break"]
 
-GPUS = tuple(f"GPU-{digit * 8}-0123-4567-89ab-cdef01234567" for digit in "1234")
+GPUS = tuple(f"GPU-{digit * 8}-0123-4567-89ab-cdef01234567" for digit in "123456789abcdef0")
+"""A node has at most eight. The first byte of a UUID is also that GPU's PCI bus."""
+HOLDER = -1
+"""In place of a rank: any process without RANK."""
+PAGE = 2 << 20
+"""The granularity of memory, and what a context costs."""
 
 _SOURCES = Path(__file__).with_name("nvidia")
 _SHARED = ("-shared", "-fPIC", "-Wl,-rpath,$ORIGIN")
 _MAILBOX_ADDRESS = 0x200000000000
-_MAILBOX = struct.Struct("8sQii512s48s")
+_MAILBOX = struct.Struct("8sii512s" + "48sQ" * 8)
+_FILE_LOCK = struct.Struct("hhqqi4x")
+_OTHER_LIBRARIES = ("cuda_checkpoint.c", "nccl.c", "framework.c")
 _STATES = ("running", "locked", "checkpointed", "failed")
 
 
@@ -33,6 +50,7 @@ class Context(NamedTuple):
     state: str
     device_bytes: int
     gpu: str
+    """The first on which it has memory."""
 
 
 def _compile(compiler: str, folder: Path | str, output: str, sources: list[str], *flags: str) -> None:
@@ -43,7 +61,7 @@ def _compile(compiler: str, folder: Path | str, output: str, sources: list[str],
 
 def build_driver(compiler: str, folder: Path | str) -> None:
     """Like the real one, it binds to its own functions. It also gives them a version, for dlvsym."""
-    sources = ["device.c", "checkpoint.c", "node.c", "lookup.c", "sharing.c"]
+    sources = [path.name for path in sorted(_SOURCES.glob("*.c")) if path.name not in _OTHER_LIBRARIES]
     _compile(compiler, folder, "libcuda.so.1", sources, *_SHARED, "-Wl,-Bsymbolic,--default-symver")
 
 
@@ -83,9 +101,12 @@ class FakeGpu:
             (tools / "bin/cuda-checkpoint").symlink_to(self.driver / "cuda-checkpoint")
         for name in ("faults", "memory"):
             (self.driver / name).mkdir()
-            (self.driver / name).chmod(0o1777)
-        (self.driver / "calls").touch()
+            (self.driver / name).chmod(0o777)
+        for name in ("calls", "starts", "reached", "xids"):
+            (self.driver / name).touch()
+            (self.driver / name).chmod(0o666)
         self.install()
+        self.configure()
 
     @property
     def job_environment(self) -> dict[str, str]:
@@ -95,13 +116,48 @@ class FakeGpu:
         (self.driver / "version").write_text(version)
         (self.driver / "gpus").write_text("\n".join(gpus))
 
-    def inject(self, action: Action, rank: int, fault: Fault) -> None:
+    def configure(self, *, capacity=80 << 30, exclusive=False, dirty=False, multicast=True) -> None:
+        """`capacity` is each GPU's, in bytes. With `dirty`, new memory is full of 0xa5 and not of zeros."""
+        settings = {
+            "capacity": capacity,
+            "compute-mode": 3 * exclusive,
+            "dirty": dirty,
+            "multicast": multicast,
+        }
+        for name, value in settings.items():
+            (draft := self.driver / "draft").write_text(str(int(value)))
+            draft.rename(self.driver / name)
+
+    def inject(self, action: Action | Call, rank: int, fault: Fault) -> None:
         """Holds for every such call until `clear`, which also ends a hang."""
         (self.driver / f"faults/{action}.{rank}").write_text(fault)
 
     def clear(self) -> None:
         for fault in (self.driver / "faults").iterdir():
             fault.unlink()
+        (self.driver / "reached").write_text("")
+
+    def reached(self, action: Action | Call, rank: int) -> bool:
+        """Whether a call has run into that fault since the last `clear`."""
+        return f"{action}.{rank}" in (self.driver / "reached").read_text().split()
+
+    def starts(self, pid: int) -> int:
+        """How often cuda-checkpoint has been started for that process, for any purpose."""
+        return (self.driver / "starts").read_text().split().count(str(pid))
+
+    def xids(self) -> list[str]:
+        """The faults on the GPU, each of which has ended a process."""
+        return (self.driver / "xids").read_text().splitlines()
+
+    def used_bytes(self, gpu: str) -> int:
+        """Contexts, and all memory that a handle, a mapping or a descriptor anywhere keeps alive."""
+        used = 0
+        for path in self.driver.glob(f"memory/[cd]{gpu[4:6]}*"):
+            with suppress(FileNotFoundError), path.open() as file:
+                lock = fcntl.fcntl(file, fcntl.F_OFD_GETLK, _FILE_LOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
+                if _FILE_LOCK.unpack(lock)[0] != fcntl.F_UNLCK:
+                    used += int(path.name[3:8], 16) * PAGE
+        return used
 
     def calls(self, rank: int) -> list[str]:
         """The actions that have begun on that rank, in order."""
@@ -109,9 +165,16 @@ class FakeGpu:
         return [action for who, action in lines if int(who) == rank]
 
     def contexts(self) -> list[Context]:
-        """Of every live process that uses this driver, stopped or not, by rank."""
-        found = (self._context(int(entry.name)) for entry in Path("/proc").glob("[0-9]*"))
-        return sorted(filter(None, found), key=lambda context: context.rank)
+        """Of every live process with a RANK that uses this driver, stopped or not, by rank."""
+        return sorted((user for user in self._users() if user.rank != HOLDER), key=lambda user: user.rank)
+
+    def holders(self) -> list[int]:
+        """The pids of the holders that have initialised this driver."""
+        pids = (user.pid for user in self._users() if user.rank == HOLDER)
+        return [pid for pid in pids if b"ranksnap.node.holder" in read(pid, "cmdline")]
+
+    def _users(self) -> Iterator[Context]:
+        return filter(None, (self._context(int(entry.name)) for entry in Path("/proc").glob("[0-9]*")))
 
     def states(self) -> list[str]:
         return [context.state for context in self.contexts()]
@@ -120,11 +183,13 @@ class FakeGpu:
         try:
             with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
                 memory.seek(_MAILBOX_ADDRESS)
-                magic, device_bytes, rank, state, folder, gpu = _MAILBOX.unpack(memory.read(_MAILBOX.size))
+                magic, rank, state, folder, *devices = _MAILBOX.unpack(memory.read(_MAILBOX.size))
         except (OSError, struct.error):
             return None
         if magic != b"fakecuda"[::-1] or folder.rstrip(b"\0") != bytes(self.driver):
             return None
         if not Path(f"/proc/{pid}/root{self.driver}/gpus").exists():
             return None  # a rehearsal's copy, which has no way to the driver
-        return Context(pid, rank, _STATES[state], device_bytes, gpu.rstrip(b"\0").decode())
+        gpus, sizes = devices[::2], devices[1::2]
+        gpu = next((gpu for gpu, size in zip(gpus, sizes, strict=True) if size), gpus[0])
+        return Context(pid, rank, _STATES[state], sum(sizes), gpu.rstrip(b"\0").decode())

@@ -36,6 +36,31 @@ def create_pool():
     return make("cuMemPoolCreate", _properties(DESCRIPTOR, ON_DEVICE))
 
 
+def create_team():
+    """A multicast object of this one device."""
+    handle = make("cuMulticastCreate", struct.pack("IQQQ", 1, SIZE.value, DESCRIPTOR, 0))
+    call("cuMulticastAddDevice", handle, 0)
+    return handle
+
+
+class IpcHandle(ctypes.Structure):
+    _fields_ = (("bytes", ctypes.c_ubyte * 64),)
+
+
+def open_anothers():
+    """Memory of a child's, by legacy IPC. Only the fake driver lets a forked child use CUDA."""
+    answer, answering = os.pipe()
+    waiting, opened = os.pipe()
+    if not (child := os.fork()):
+        Device().call("cuIpcGetMemHandle", ctypes.byref(handle := IpcHandle()), make("cuMemAlloc_v2", SIZE))
+        os.write(answering, handle)
+        os._exit(len(os.read(waiting, 1)))
+    pointer = make("cuIpcOpenMemHandle_v2", IpcHandle.from_buffer_copy(os.read(answer, 64)), 1)
+    os.write(opened, b".")
+    os.waitpid(child, 0)
+    return pointer
+
+
 def export(handle, function="cuMemExportToShareableHandle", handle_type=DESCRIPTOR):
     call(function, shareable := Shareable(), handle, handle_type, ZERO)
     return shareable[0]

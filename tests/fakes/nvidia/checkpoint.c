@@ -1,16 +1,20 @@
 /* The checkpoint calls, with the faults that a test has asked for in the driver's folder. */
-#include "fake.h"
+#include "driver.h"
 
 #include <fcntl.h>
-#include <signal.h>
 #include <string.h>
 #include <unistd.h>
 
 static const char *const actions[] = { "lock", "checkpoint", "restore", "unlock" };
 
-int cuGetErrorString(int error, const char **text)
+ENTRY(cuGetErrorString, int error, const char **text)
 {
 	*text = error == NOT_INITIALIZED  ? "initialization error" :
+		error == OUT_OF_MEMORY	  ? "out of memory" :
+		error == NOT_SUPPORTED	  ? "operation not supported" :
+		error == INVALID_CONTEXT  ? "invalid device context" :
+		error == NO_DEVICE	  ? "no CUDA-capable device is detected" :
+		error == DEVICE_UNAVAILABLE ? "CUDA-capable device(s) is/are busy or unavailable" :
 		error == NOT_READY	  ? "device not ready" :
 		error == ILLEGAL_STATE	  ? "the operation cannot be performed in the present state" :
 		error == INVALID_VALUE	  ? "invalid argument" :
@@ -37,18 +41,6 @@ static int send_request(int pid, struct request request)
 	return OPERATING_SYSTEM;
 }
 
-static bool fault_is(const char *kind, int action, int rank)
-{
-	char name[64], text[16] = "";
-	snprintf(name, sizeof name, "faults/%s.%d", actions[action], rank);
-	FILE *file = open_in_folder(name, "r");
-	if (!file)
-		return false;
-	bool found = fgets(text, sizeof text, file) && !strcmp(text, kind);
-	fclose(file);
-	return found;
-}
-
 static int call(int pid, struct request request)
 {
 	struct mailbox box;
@@ -56,25 +48,16 @@ static int call(int pid, struct request request)
 
 	if (!read_mailbox(pid, &box))
 		return NOT_INITIALIZED;
-	FILE *log = open_in_folder("calls", "a");
-	fprintf(log, "%d %s\n", box.rank, actions[action]);
-	fclose(log);
+	int rank = box.rank == NO_RANK ? 0 : box.rank;
+	append_line("calls", "%d %s", rank, actions[action]);
 
-	while (fault_is("hang", action, box.rank))
-		usleep(10000);
-	if (fault_is("fail", action, box.rank))
-		return UNKNOWN;
-	if (fault_is("timeout", action, box.rank)) {
+	if (injected(actions[action], rank, pid))
+		return read_mailbox(pid, &box) ? UNKNOWN : OPERATING_SYSTEM;
+	if (fault_is("timeout", actions[action], rank)) {
 		usleep(request.timeout_ms * 1000);
 		return NOT_READY;
 	}
-	if (fault_is("kill", action, box.rank)) {
-		kill(pid, SIGKILL);
-		while (read_mailbox(pid, &box))
-			usleep(1000);
-		return OPERATING_SYSTEM;
-	}
-	if (fault_is("break", action, box.rank))
+	if (fault_is("break", actions[action], rank))
 		request.action = BREAK;
 	return send_request(pid, request);
 }
@@ -103,28 +86,15 @@ int cuCheckpointProcessUnlock(int pid, void *args)
 	return args ? call(pid, (struct request){ .action = UNLOCK }) : INVALID_VALUE;
 }
 
-static char *format_uuid(const unsigned char bytes[16], char text[UUID_TEXT])
-{
-	char *at = stpcpy(text, "GPU");
-	for (int i = 0; i < 16; i++)
-		at += sprintf(at, i == 0 || i == 4 || i == 6 || i == 8 || i == 10 ? "-%02x" : "%02x", bytes[i]);
-	return text;
-}
-
 int cuCheckpointProcessRestore(int pid, struct restore_args *args)
 {
-	struct request request = { .action = RESTORE };
-	struct mailbox box;
-	char uuid[UUID_TEXT];
+	struct request request = { .action = RESTORE, .pair_count = args->count };
 
-	if (!read_mailbox(pid, &box))
-		return NOT_INITIALIZED;
-	strcpy(request.gpu, box.gpu);
+	if (args->count > MOST_GPUS)
+		return INVALID_VALUE;
 	for (unsigned i = 0; i < args->count; i++)
-		if (!strcmp(format_uuid(args->pairs[i].from, uuid), box.gpu))
-			format_uuid(args->pairs[i].to, request.gpu);
-	for (unsigned i = 0; gpu_uuid(i, uuid); i++)
-		if (!strcmp(uuid, request.gpu))
-			return call(pid, request);
-	return INVALID_VALUE;
+		request.pairs[i] = args->pairs[i];
+	return call(pid, request);
 }
+
+void fake_count_start(int pid) { append_line("starts", "%d", pid); }

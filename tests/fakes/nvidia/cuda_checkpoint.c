@@ -22,6 +22,21 @@ static unsigned parse_map(const char *text, struct gpu_pair *pairs)
 	return count / sizeof *pairs;
 }
 
+/* It takes no timeout and no device map. */
+static int toggle(int pid)
+{
+	char none[64] = "";
+	int state, result = cuCheckpointProcessGetState(pid, &state);
+
+	if (result)
+		return result;
+	if (state == RUNNING)
+		return cuCheckpointProcessLock(pid, &(struct lock_args){ 0 }) ?: cuCheckpointProcessCheckpoint(pid, none);
+	if (state == CHECKPOINTED)
+		return cuCheckpointProcessRestore(pid, &(struct restore_args){ 0 }) ?: cuCheckpointProcessUnlock(pid, none);
+	return ILLEGAL_STATE;
+}
+
 int main(int argc, char **argv)
 {
 	static const char *const states[] = { "running", "locked", "checkpointed", "failed" };
@@ -34,7 +49,13 @@ int main(int argc, char **argv)
 
 	if (argc < 4)
 		return 2;
-	if (!strcmp(action, "lock"))
+	fake_count_start(pid);
+	for (int i = 1; i < argc; i++)
+		if (!strcmp(argv[i], "--toggle"))
+			action = "toggle";
+	if (!strcmp(action, "toggle"))
+		result = toggle(pid);
+	else if (!strcmp(action, "lock"))
 		result = cuCheckpointProcessLock(pid, &lock);
 	else if (!strcmp(action, "checkpoint"))
 		result = cuCheckpointProcessCheckpoint(pid, none);

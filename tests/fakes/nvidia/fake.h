@@ -7,43 +7,16 @@
 #include <stdint.h>
 #include <stdio.h>
 
-enum { OK = 0, INVALID_VALUE = 1, NOT_INITIALIZED = 3, NO_DEVICE = 100, OPERATING_SYSTEM = 304,
-       ILLEGAL_STATE = 401, NOT_FOUND = 500, NOT_READY = 600, CAPTURE_INVALIDATED = 901, UNKNOWN = 999 };
+enum { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, DEVICE_UNAVAILABLE = 46, NO_DEVICE = 100,
+       INVALID_DEVICE = 101, INVALID_CONTEXT = 201, OPERATING_SYSTEM = 304, INVALID_HANDLE = 400, ILLEGAL_STATE = 401,
+       NOT_FOUND = 500, NOT_READY = 600, PEER_ALREADY_ENABLED = 704, PEER_NOT_ENABLED = 705,
+       CONTEXT_DESTROYED = 709, ALREADY_REGISTERED = 712, NOT_REGISTERED = 713, NOT_SUPPORTED = 801,
+       CAPTURE_INVALIDATED = 901, UNKNOWN = 999 };
 enum { RUNNING, LOCKED, CHECKPOINTED, FAILED };
 enum { LOCK, CHECKPOINT, RESTORE, UNLOCK, BREAK };
 
-#define MAILBOX ((struct mailbox *)0x200000000000)
-#define MAGIC 0x66616b6563756461ULL
-#define UUID_TEXT 41
-
-/* tests/fakes/gpu.py reads the fields up to `gpu`. */
-struct mailbox {
-	uint64_t magic;
-	uint64_t device_bytes;
-	int32_t rank;
-	int32_t state;
-	char folder[512];
-	char gpu[48];
-	int32_t request_fd;
-	int32_t result;
-	uint64_t answered;
-};
-
-struct request {
-	uint64_t ticket;
-	int32_t action;
-	uint32_t timeout_ms;
-	char gpu[48];
-};
-
-const char *driver_folder(void);
-FILE *open_in_folder(const char *name, const char *mode);
-bool gpu_uuid(unsigned index, char uuid[UUID_TEXT]);
-bool read_mailbox(int pid, struct mailbox *copy);
-
 int cuInit(unsigned flags);
 int cuGetErrorString(int error, const char **text);
-int cuEventCreate(uint64_t **event);
 int cuMemcpy(void *to, const void *from, size_t size);
 int cuLaunchHostFunc(void *stream, void (*function)(void *), void *argument);
 
@@ -56,3 +29,5 @@ int cuCheckpointProcessLock(int pid, struct lock_args *args);
 int cuCheckpointProcessCheckpoint(int pid, void *args);
 int cuCheckpointProcessRestore(int pid, struct restore_args *args);
 int cuCheckpointProcessUnlock(int pid, void *args);
+
+void fake_count_start(int pid);

@@ -1,5 +1,5 @@
 /* The ways by which a program finds functions that are not exported, and some that no release of CUDA has. */
-#include "fake.h"
+#include "driver.h"
 
 #include <pthread.h>
 #include <string.h>
@@ -40,9 +40,20 @@ int cuFutureCountThreadEnd(_Atomic uint64_t *counter) { ++*counter; return pthre
 
 int cuGetProcAddress(const char *name, void **function, int version, uint64_t flags);
 
+static void *find_entry(const char *name, const char *suffix)
+{
+	extern const struct entry __start_entries[], __stop_entries[];
+	const size_t length = strlen(name);
+
+	for (const struct entry *entry = __start_entries; entry < __stop_entries; entry++)
+		if (!strncmp(entry->name, name, length) && !strcmp(entry->name + length, suffix))
+			return entry->function;
+	return NULL;
+}
+
 int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, int *outcome)
 {
-	*function = NULL;
+	*function = find_entry(name, "_v2") ?: find_entry(name, "");
 	if (!strcmp(name, "cuGetProcAddress"))
 		*function = version < 12000 ? (void *)cuGetProcAddress : (void *)cuGetProcAddress_v2;
 	if (!strcmp(name, "cuFutureCount"))
