@@ -44,6 +44,7 @@ if "--safepoint" in sys.argv:
 
     @hooks.on_checkpoint
     def compare_steps():
+        device.join()
         assert total(world, step) == size * step
 
 
