@@ -10,7 +10,7 @@ from ranksnap.node.agent import agent
 from ranksnap.node.init import spawn
 from ranksnap.node.job_files import temporary
 from ranksnap.node.linux import processes
-from ranksnap.node.ranks import rdma_switches
+from ranksnap.node.ranks import nccl_timers, rdma_switches
 
 PAGE = (Path(__file__).parents[2] / "docs/jobs.md").read_text()
 SECRETS = {"RANKSNAP_TOKEN": "t", "RANKSNAP_DATABASE": "d", "RANKSNAP_TEMPORAL_API_KEY": "k"}
@@ -42,6 +42,6 @@ def test_the_manual_lists_every_variable_that_a_job_gains_or_loses(lab, tmp_path
 
 
 def test_the_manual_lists_every_variable_that_is_read_from_a_job():
-    readers = (scheduler, spawn, temporary, processes, rdma_switches)
+    readers = (scheduler, spawn, temporary, processes, rdma_switches, nccl_timers)
     source = "".join(map(inspect.getsource, readers))
     assert set(re.findall(r'"([A-Z][A-Z_]{2,})"', source)) == listed("What ranksnap reads")

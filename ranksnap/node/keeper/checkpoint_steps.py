@@ -18,7 +18,7 @@ from ranksnap.node.keeper.lease import Lease
 from ranksnap.node.keeper.steps import KeeperSteps
 from ranksnap.node.keeper.workload import Workload
 from ranksnap.node.linux import processes, tcp
-from ranksnap.node.ranks import rdma_switches
+from ranksnap.node.ranks import nccl_timers, rdma_switches
 from ranksnap.node.sandbox import shm
 from ranksnap.node.sandbox.init_protocol import LEADER
 from ranksnap.node.state.image import SavedJob
@@ -55,7 +55,8 @@ class CheckpointSteps(KeeperSteps):
         job = self._job
         self._demand_none_ended()
         ranks = job.processes()
-        gpu = job.gpus.survey(ranks, job.cut.nccl_ranks(ranks), job.hooks.ranks(ranks))
+        with_nccl = job.cut.nccl_ranks(ranks)
+        gpu = job.gpus.survey(ranks, with_nccl, job.hooks.ranks(ranks))
         rdma = job.verbs.survey(ranks)
         found = preflight.Inspection(ranks, gpu)
         shortages = found.shortages(job.node, shm.seen_from(job.namespaces.root, shm.FOLDER))
@@ -72,7 +73,8 @@ class CheckpointSteps(KeeperSteps):
         )
         self._footprint, of_files = file_steps.survey(job, self.attempt, footprint, self._stay.size)
         switches = rdma_switches.warnings(ranks) if self._stay.size > 1 else ()
-        warnings = (*of_files, *gpu.warnings, *rdma.warnings, *switches)
+        timers = nccl_timers.warnings([rank for rank in ranks if rank.job_pid in with_nccl])
+        warnings = (*of_files, *gpu.warnings, *rdma.warnings, *switches, *timers)
         note = f"{found.memory_bytes + gpu.bytes >> 20:,} MiB of memory"
         return Surveyed(footprint=self._footprint, warnings=warnings, note=note)
 

@@ -2,6 +2,7 @@
 
 from ranksnap.node import gpu
 from ranksnap.node.keeper.workload import Workload
+from ranksnap.node.ranks import nccl_timers
 from ranksnap.node.sandbox import shm
 
 JOB_DEFAULTS = {
@@ -9,6 +10,7 @@ JOB_DEFAULTS = {
     "USE_LIBUV": "0",
     # UCX times its UD peers by a clock that no time namespace covers, and gives up on them after 30 s.
     "UCX_UD_VERBS_TIMEOUT": "1000000s",
+    **nccl_timers.DEFAULTS,
 }
 """A user's own value wins."""
 
