@@ -3,6 +3,7 @@
 Ranks count what they do together. A counter is named `safepoint`, `<communicator>` for its collectives,
 or `<communicator>/<from>/<to>` for the sends and receives between two of its ranks. A held rank goes on
 only while it is behind on some counter, and the cut is found when nobody is behind or inside a call.
+A pair's one-sided signals are named like its sends, with `_SIGNALS` added to both ranks.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from ranksnap.model.record import Record
 
 _MOST_NAMED = 3
+_SIGNALS = 100_000_000
 
 
 class Tally(Record):
@@ -28,6 +30,10 @@ class CutReport(Record):
     tallies: Mapping[str, Tally] = {}
     moving: tuple[str, ...] = ()
     """What each rank that has not come to rest is doing."""
+    backlog: int = 0
+    """The most NCCL kernels that any rank has launched uncounted, and that have not ended."""
+    stirred: bool = False
+    """Whether such a kernel has been launched or has ended since the last round."""
 
     @property
     def empty(self) -> bool:
@@ -38,11 +44,13 @@ def merge(reports: Iterable[CutReport]) -> CutReport:
     """One report that stands for all of them."""
     tallies: dict[str, Tally] = {}
     moving: list[str] = []
+    backlog, stirred = 0, False
     for report in reports:
         moving += report.moving
+        backlog, stirred = max(backlog, report.backlog), stirred or report.stirred
         for name, tally in report.tallies.items():
             tallies[name] = _add(tallies[name], tally) if name in tallies else tally
-    return CutReport(tallies=tallies, moving=tuple(moving))
+    return CutReport(tallies=tallies, moving=tuple(moving), backlog=backlog, stirred=stirred)
 
 
 def _add(a: Tally, b: Tally) -> Tally:
@@ -54,7 +62,8 @@ def _add(a: Tally, b: Tally) -> Tally:
 
 def lagging(reports: Sequence[CutReport]) -> CutReport:
     """Only the counters on which a rank is behind: all that the next round's `peers` needs to hold."""
-    tallies = merge(reports).tallies
+    whole = merge(reports)
+    tallies = whole.tallies
 
     def behind(name: str, tally: Tally) -> bool:
         communicator, is_pair, _ = name.partition("/")
@@ -64,7 +73,8 @@ def lagging(reports: Sequence[CutReport]) -> CutReport:
             return members is None or members.seen >= members.parties
         return tally.low < tally.high
 
-    return CutReport(tallies={name: tally for name, tally in tallies.items() if behind(name, tally)})
+    late = {name: tally for name, tally in tallies.items() if behind(name, tally)}
+    return whole.replace(tallies=late, moving=())
 
 
 def agreed(reports: Sequence[CutReport]) -> bool:
@@ -80,7 +90,9 @@ def obstacles(reports: Sequence[CutReport]) -> str:
         if name == "safepoint":
             found.append(f"{tally.last} is at safepoint {tally.low} of {tally.high}")
         elif pair:
-            found.append(f"a message from rank {pair[0]} to {pair[1]} of communicator {communicator} is open")
+            what = "signal" if int(pair[0]) >= _SIGNALS else "message"
+            sender, receiver = (int(rank) % _SIGNALS for rank in pair)
+            found.append(f"a {what} from rank {sender} to {receiver} of communicator {communicator} is open")
         else:
             found.append(f"{tally.last} is at collective {tally.low} of {tally.high} on communicator {name}")
     more = f"; and {len(found) - _MOST_NAMED} more" if len(found) > _MOST_NAMED else ""

@@ -1,8 +1,11 @@
 PRELOAD := collectives
 EXPORTS := ranksnap_collectives_exempt_thread ranksnap_collectives_wrap
+EXPORTS += ranksnap_cut_counts ranksnap_cut_launch ranksnap_cut_launched ranksnap_cut_captures
 EXPORTS += ncclCommInitAll ncclCommInitRank ncclCommInitRankConfig ncclCommInitRankScalable
-EXPORTS += ncclCommSplit ncclCommShrink ncclCommDestroy ncclCommAbort
+EXPORTS += ncclCommSplit ncclCommShrink ncclCommGrow ncclCommFinalize ncclCommRevoke ncclCommDestroy ncclCommAbort
+EXPORTS += ncclCommWindowRegister ncclCommSuspend ncclCommResume ncclDevCommCreate
 EXPORTS += ncclGroupStart ncclGroupEnd ncclGroupSimulateEnd ncclSend ncclRecv
 EXPORTS += ncclAllGather ncclAlltoAll ncclAllReduce ncclReduceScatter ncclReduce
-EXPORTS += ncclBroadcast ncclBcast ncclGather ncclScatter
+EXPORTS += ncclBroadcast ncclBcast ncclGather ncclScatter ncclPutSignal ncclSignal ncclWaitSignal
+EXPORTS += _ZN4c10d16ProcessGroupNCCL8WorkNCCL12checkTimeoutESt8optionalINSt6chrono8durationIlSt5ratioILl1ELl1000EEEEE
 include ../library.mk

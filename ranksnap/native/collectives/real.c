@@ -45,12 +45,27 @@ static void *search(const char *name)
 }
 
 static __thread bool searching;
+static const void *_Atomic nccl;
+
+static const void *object_at(const void *address)
+{
+	struct dl_find_object object;
+
+	return _dl_find_object((void *)address, &object) ? NULL : object.dlfo_link_map;
+}
+
+bool real_is_libnccl(const void *address)
+{
+	return nccl && (!address || object_at(address) == nccl);
+}
 
 void *real_function(const char *name, void *_Atomic *cache)
 {
 	if (!*cache && !searching) {
 		searching = true;
 		*cache = search(name);
+		if (*cache && is_in_library(*cache, "libnccl.so.2"))
+			nccl = object_at(*cache);
 		searching = false;
 		dlerror();
 	}

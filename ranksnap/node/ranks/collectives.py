@@ -14,12 +14,15 @@ from ranksnap.model.cut import CutReport, Tally
 from ranksnap.model.errors import StepError
 from ranksnap.model.process import Process
 from ranksnap.node.ranks.control import Answer, Channel
+from ranksnap.node.ranks.stepping import Stepper
 
 _POLL_SECONDS = 0.002
 # A rank may be waiting for one on another node, which hears of it only in the next round.
 _ROUND_SECONDS = 1.0
 _NEWS_SECONDS = 0.05
 
+_UNCOUNTED = "0000000000000000"
+"""A rank reports this counter if it has launched NCCL kernels that it could not count."""
 _COUNTER = re.compile(r"(safepoint|[0-9a-f]{16}(?:/\d{1,9}/\d{1,9})?) (\d{1,19}) (\d{1,9})")
 
 
@@ -27,6 +30,8 @@ class Cut:
     def __init__(self, control: Path) -> None:
         self._nccl = Channel(control, "collectives")
         self._hooks = Channel(control, "hooks")
+        self._stepper = Stepper(self._nccl)
+        self._uncounted: list[Process] = []
 
     def nccl_ranks(self, processes: Sequence[Process]) -> tuple[int, ...]:
         """The `job_pid` of each process that shares a communicator with another rank. Holds nothing."""
@@ -34,12 +39,19 @@ class Cut:
         return tuple(answer.process.job_pid for answer in answers if answer.body)
 
     def hold(self, processes: Sequence[Process], peers: Sequence[CutReport], timeout: float) -> CutReport:
-        """One round, of a second at most: lets ranks catch up with each other and with `peers`.
+        """One round, of about a second at most: lets ranks catch up with each other and with `peers`.
 
         The ranks stay held until `release`, whether or not the report is part of a cut.
         """
         self._hooks.close_gate()
         self._nccl.close_gate()
+        self._stepper.step(cut.merge(peers), min(timeout, _ROUND_SECONDS / 2))
+        counted = self._catch_up(processes, peers, timeout)
+        return cut.merge([counted, self._stepper.report(self._uncounted, min(timeout, _ROUND_SECONDS / 2))])
+
+    def _catch_up(
+        self, processes: Sequence[Process], peers: Sequence[CutReport], timeout: float
+    ) -> CutReport:
         started = time.monotonic()
         targets = _highest(cut.merge(peers))
         first: CutReport | None = None
@@ -56,6 +68,7 @@ class Cut:
             time.sleep(_POLL_SECONDS)
 
     def release(self, processes: Sequence[Process]) -> None:
+        self._stepper = Stepper(self._nccl)
         self._nccl.open_gate()
         self._hooks.open_gate()
         # NCCL first: a thread that waits there may hold the interpreter lock, which the hooks need.
@@ -73,6 +86,7 @@ class Cut:
         counters = "".join(f"{name} {count}\n" for name, count in targets.items() if name != "safepoint")
         answers = self._nccl.ask(on_the_way, "release")
         answers += self._nccl.ask(others, "hold", counters)
+        self._uncounted = [a.process for a in answers if a.process in others and _UNCOUNTED in a.body]
         return cut.merge([*safepoints.values(), *(_parse(a, "is inside an NCCL call") for a in answers)])
 
 
