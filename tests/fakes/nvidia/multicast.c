@@ -27,6 +27,9 @@ static struct memory *object_by_handle(uint64_t handle)
 	return object && object->facts.kind == MULTICAST ? object : NULL;
 }
 
+/* Others have measured this on 580, and have rebuilt teams on 610. Nothing is known of the drivers between. */
+static bool is_shut_out(void) { return restored && number_setting("version") < FIRST_TO_REJOIN; }
+
 void multicast_await(struct memory *object)
 {
 	const struct team *team = team_of(object->header);
@@ -52,6 +55,8 @@ ENTRY(cuMulticastCreate, uint64_t *handle, const struct properties *properties)
 	CALL;
 	if (!number_setting("multicast"))
 		return NOT_SUPPORTED;
+	if (is_shut_out())
+		return INVALID_DEVICE;
 	if (!properties->devices || properties->devices > MOST_GPUS || !properties->size || properties->size % PAGE)
 		return INVALID_VALUE;
 	struct header facts = { .size = properties->size, .kind = MULTICAST, .handle_types = properties->handle_types };
@@ -72,7 +77,7 @@ ENTRY(cuMulticastAddDevice, uint64_t handle, int device)
 	struct memory *object = object_by_handle(handle);
 	if (!object)
 		return INVALID_VALUE;
-	if (restored && number_setting("version") < FIRST_TO_REJOIN)
+	if (is_shut_out())
 		return INVALID_DEVICE;
 	struct team *team = team_of(object->header);
 	_Atomic bool *member = &team->on_bus[pci_bus(MAILBOX->devices[device].uuid)];
