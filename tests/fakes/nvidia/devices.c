@@ -79,6 +79,13 @@ ENTRY(cuDeviceCanAccessPeer, int *can, int device, int peer)
 	return OK;
 }
 
+ENTRY(cuDeviceTotalMem_v2, size_t *total, int device)
+{
+	CALL_IF(check_device(device));
+	*total = number_setting("capacity");
+	return OK;
+}
+
 ENTRY(cuMemGetInfo_v2, size_t *available, size_t *total)
 {
 	CALL_IN_CONTEXT;

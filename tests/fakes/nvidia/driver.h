@@ -177,6 +177,8 @@ void forget_contexts(void);
 /* streams.c. Work runs without the mutex, on a thread of its stream's, with the stream's context current. */
 struct event { struct context *context; struct queue *queue; uint64_t ticket; };
 
+#define THREADS_STREAM ((void *)2)
+
 void enqueue(void *stream, void (*function)(void *), void *argument);
 void await_stream(void *stream);
 void await_context(struct context *context);

@@ -3,31 +3,39 @@
 
 #include <signal.h>
 
-enum { NON_BLOCKING = 1, LAST_DEFAULT_STREAM = 2 };
+enum { NON_BLOCKING = 1, LAST_DEFAULT_STREAM = 2, RELAXED = 2 };
 
 struct work { void (*function)(void *); void *argument; uint64_t ticket; struct work *next; };
 struct queue { struct context *context; struct work *first, *last; bool served; struct queue *next; };
-struct stream { struct queue *queue; };
+struct stream { struct queue *queue; uint64_t id; };
 
 static struct queue *queues;
 static uint64_t tickets;
 static bool spoilt;
+static struct stream *captured;
+static __thread int capture_mode;
 
 void forget_streams(void) { queues = NULL; }
 
 static struct stream *make_stream(struct queue *queue)
 {
+	static uint64_t made_so_far;
 	struct stream *stream = malloc(sizeof *stream);
+
+	stream->id = ++made_so_far;
 	stream->queue = queue ?: PUSH(queues, .context = current_context());
 	return stream;
 }
 
 static struct queue *queue_of(struct stream *stream)
 {
+	static __thread struct stream *threads_own;
 	struct context *context = current_context();
 
 	if ((uintptr_t)stream > LAST_DEFAULT_STREAM)
 		return stream->queue;
+	if (stream == THREADS_STREAM)
+		return (threads_own = threads_own && threads_own->queue->context == context ? threads_own : make_stream(NULL))->queue;
 	return (context->stream = context->stream ?: make_stream(NULL))->queue;
 }
 
@@ -130,6 +138,20 @@ ENTRY(cuStreamGetCtx, struct stream *stream, struct context **context)
 	return OK;
 }
 
+ENTRY(cuStreamGetDevice, struct stream *stream, int *device)
+{
+	CALL_IF(check_stream(stream));
+	*device = queue_of(stream)->context->device;
+	return OK;
+}
+
+ENTRY(cuStreamGetId, struct stream *stream, uint64_t *id)
+{
+	CALL_IF(check_stream(stream));
+	*id = (uintptr_t)stream > LAST_DEFAULT_STREAM ? stream->id : 0;
+	return OK;
+}
+
 ENTRY(cuStreamSynchronize, struct stream *stream)
 {
 	CALL_IF(check_stream(stream));
@@ -142,6 +164,23 @@ ENTRY(cuLaunchHostFunc, void *stream, void (*function)(void *), void *argument)
 	CALL_IF(check_stream(stream));
 	enqueue(stream, function, argument);
 	return OK;
+}
+
+struct callback { void (*function)(void *stream, int status, void *argument); void *stream, *argument; };
+
+static void call_back(void *pointer)
+{
+	const struct callback *callback = pointer;
+
+	callback->function(callback->stream, OK, callback->argument);
+	free(pointer);
+}
+
+ENTRY(cuStreamAddCallback, void *stream, void (*function)(void *, int, void *), void *argument)
+{
+	const struct callback callback = { function, stream, argument };
+
+	return cuLaunchHostFunc(stream, call_back, memcpy(malloc(sizeof callback), &callback, sizeof callback));
 }
 
 /* As in the real driver, a query does not wait for the lock, and faults once the GPU's memory is gone. */
@@ -158,7 +197,11 @@ static int query(struct stream *stream, const struct event *event)
 
 ENTRY(cuStreamQuery, struct stream *stream) { return query(stream, NULL); }
 
-ENTRY(cuEventQuery, struct event *event) { return query(NULL, event); }
+ENTRY(cuEventQuery, struct event *event)
+{
+	spoilt |= captured && capture_mode != RELAXED;
+	return query(NULL, event);
+}
 
 ENTRY(cuEventCreate, struct event **event, unsigned flags __attribute__((unused)))
 {
@@ -179,6 +222,10 @@ ENTRY(cuEventRecord, struct event *event, struct stream *stream)
 	*event = end_of(stream);
 	return OK;
 }
+
+ENTRY(cuEventRecord_ptsz, struct event *event, struct stream *stream) { return cuEventRecord(event, stream ?: THREADS_STREAM); }
+
+ENTRY(cuEventRecordWithFlags, struct event *event, struct stream *stream) { return cuEventRecord(event, stream); }
 
 ENTRY(cuEventSynchronize, struct event *event)
 {
@@ -211,6 +258,17 @@ ENTRY(cuCtxRecordEvent, struct context *context, struct event *event)
 	return OK;
 }
 
-ENTRY(cuStreamBeginCapture_v2, void) { return spoilt = false, OK; }
+ENTRY(cuStreamBeginCapture_v2, struct stream *stream) { return captured = stream, spoilt = false, OK; }
 
-ENTRY(cuStreamEndCapture, void) { return spoilt ? CAPTURE_INVALIDATED : OK; }
+ENTRY(cuStreamEndCapture, void) { return captured = NULL, spoilt ? CAPTURE_INVALIDATED : OK; }
+
+ENTRY(cuStreamIsCapturing, struct stream *stream, int *status) { return *status = captured && stream == captured, OK; }
+
+ENTRY(cuThreadExchangeStreamCaptureMode, int *mode)
+{
+	const int before = capture_mode;
+
+	capture_mode = *mode;
+	*mode = before;
+	return OK;
+}
