@@ -9,6 +9,7 @@ from importlib import import_module
 from pathlib import Path
 
 from ranksnap.toolchain import cuda_checkpoint
+from tests.bench.gpu_pause import ROWS
 
 BENCHES = {
     "gpu": "gpu_pause",
@@ -29,7 +30,8 @@ def main():
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHES)}; by default all")
     parser.add_argument("--repeats", type=int, default=3, help="each timed figure is the median of this many")
-    parser.add_argument("--gib", type=float, nargs="+", default=[1.6, 16, 32], help="the sizes for gpu")
+    parser.add_argument("--gib", type=float, nargs="+", default=[16], help="the sizes for gpu")
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS, help="which parts of gpu, in order")
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHES):
@@ -45,11 +47,13 @@ def main():
             continue
         print(f"Measuring {name}", file=sys.stderr, flush=True)
         measure = import_module(f"tests.bench.{BENCHES[name]}").measure
-        results[name] = measure(options.repeats, *([options.gib] if name == "gpu" else []))
+        results[name] = measure(options.repeats, *([options.gib, options.rows] if name == "gpu" else []))
         print(json.dumps({name: results[name]}, indent=2), flush=True)
         (options.out / "bench.json").write_text(json.dumps(results, indent=2) + "\n")
     import_module("tests.bench.chart").draw(results, options.out / "time.png")
     print(f"Results are in {options.out}", file=sys.stderr)
+    if failed := [row for row, figures in results.get("gpu", {}).items() if "error" in figures]:
+        sys.exit(f"These could not be measured: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ RESTORE = ("check-target", "fetch", "restore", "connect", "release")
 def bars(results):
     for bench in ("gpu", "cpu"):
         for case, figures in results.get(bench, {}).items():
-            for kind, steps in figures["steps"].items():
+            for kind, steps in figures.get("steps", {}).items():
                 name, shown = ("pause", PAUSE) if kind == "checkpoint" else (kind, RESTORE)
                 yield f"{bench.upper()}, {case}: {name}", {step: steps.get(step, 0) for step in shown}
 

@@ -1,6 +1,6 @@
-"""What the gate on CUDA calls costs a loop of small kernels. Needs a GPU, PyTorch and nvcc.
+"""What ranksnap's libraries cost a GPU job between checkpoints. Needs a GPU, PyTorch and nvcc.
 
-Processes with and without the gate take turns on one processor, so that both meet the same noise. There are
+Processes with and without them take turns on one processor, so that both meet the same noise. There are
 many of each, since two processes differ by a few percent through their addresses alone.
 """
 
@@ -14,14 +14,15 @@ from statistics import median
 
 from ranksnap import paths
 from ranksnap.model.process import Process
-from ranksnap.node.gpu import GATE_LIBRARY, Gate
+from ranksnap.node.gpu import Gate
 from tests.gpu.ranks import JOBS
 
-TURNS = 15
+TURNS = 11
 
 
 def compare(command, repeats, control):
-    gated = {"LD_PRELOAD": str(paths.tools() / "preload" / GATE_LIBRARY), "RANKSNAP_CONTROL": str(control)}
+    libraries = ":".join(map(str, sorted(paths.tools().glob("preload/*.so"))))
+    gated = {"LD_PRELOAD": libraries, "RANKSNAP_CONTROL": str(control)}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
 
     def turn(child):
@@ -33,8 +34,11 @@ def compare(command, repeats, control):
             stack.enter_context(subprocess.Popen(command, env=os.environ | variables, **pipes))
             for variables in [{}, gated] * 3 * repeats
         ]
+        stack.callback(lambda: [child.stdin.close() for child in children])  # so that all end at once
+        for child in children:  # all warm up at once
+            print(file=child.stdin, flush=True)
         for child in children:
-            turn(child)
+            float(child.stdout.readline())
             os.sched_setaffinity(child.pid, [max(os.sched_getaffinity(0))])
         rank = Process(node="", pid=children[1].pid, job_pid=children[1].pid, name="bench")
         before = Gate(control).survey([rank])[rank].calls
@@ -52,12 +56,19 @@ def compare(command, repeats, control):
 
 
 def measure(repeats):
+    figures = {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         subprocess.run(
             ["nvcc", "-O2", "-arch=native", "-o", folder / "loop", JOBS / "gpu_launches.cu"], check=True
         )
-        return {
-            "PyTorch": compare([sys.executable, JOBS / "torch_launches.py"], repeats, folder),
-            "CUDA C++": compare([folder / "loop"], repeats, folder),
+        (folder / "gate.owns").touch()
+        commands = {
+            "training step": [sys.executable, JOBS / "torch_steps.py"],
+            "PyTorch": [sys.executable, JOBS / "torch_launches.py"],
+            "CUDA C++": [folder / "loop"],
         }
+        for loop, command in commands.items():
+            figures[loop] = compare(command, repeats, folder)
+            print(loop, figures[loop], file=sys.stderr, flush=True)
+    return figures

@@ -1,4 +1,4 @@
-"""A rank of `jobs/resident.py`, which times its own pauses."""
+"""A rank of `jobs/resident.py`, or of another script that times its own pauses."""
 
 import statistics
 import subprocess
@@ -12,9 +12,9 @@ from tests.gpu.ranks import JOBS, Progress
 
 
 class Resident(Progress):
-    def __init__(self, folder, gib, device):
+    def __init__(self, folder, *arguments, script="resident.py"):
         super().__init__(Path(tempfile.mkdtemp(dir=folder)))
-        self.command = [sys.executable, str(JOBS / "resident.py"), str(self.folder), str(gib), device]
+        self.command = [sys.executable, *map(str, [JOBS / script, self.folder, *arguments])]
 
     def start_bare(self):
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
@@ -25,10 +25,16 @@ class Resident(Progress):
         criu = [paths.tools() / "bin/criu", "--no-default-config", "--manage-cgroups=ignore", "-D", images]
         subprocess.run([*criu, *map(str, arguments)], check=True)
 
-    def settle(self):
+    def settle(self, ended=lambda: False):
         """Waits for it to run, and forgets the gaps so far."""
-        self.advance(0, lambda: False)
+        self.advance(0, ended)
+        assert not ended(), "the job has ended"
         (self.folder / "gaps").unlink(missing_ok=True)
+
+    def forget(self):
+        """For one that is gone, and will be restored to an earlier step."""
+        for name in ("gaps", "step.0"):
+            (self.folder / name).unlink(missing_ok=True)
 
     def longest_gap(self):
         wait_until((self.folder / "gaps").exists)
