@@ -4,6 +4,7 @@ import pytest
 
 from ranksnap.node.gpu import Gpus, Staging
 from tests.fakes.gpu import FakeGpu
+from tests.gpu.machine import Machine
 from tests.gpu.ranks import Ranks
 
 
@@ -58,3 +59,31 @@ def node(request, tmp_path, tools):
     started = Ranks(tmp_path, tools, environment)
     yield Node(Gpus(folder, gate=started.gate), started, capture)
     started.close()
+
+
+@pytest.fixture(scope="session")
+def _machines(tmp_path_factory, tools):
+    started = {}
+
+    def get(kind):
+        if kind not in started:
+            started[kind] = Machine(tmp_path_factory.mktemp(kind), tools, real=kind == "real")
+            started[kind].cluster.ranksnap("up")
+        return started[kind]
+
+    yield get
+    for machine in started.values():
+        machine.cluster.ranksnap("down")
+
+
+@pytest.fixture
+def machine(request, _machines):
+    """Its parameter is `fake` or `real`."""
+    machine = _machines(request.param)
+    yield machine
+    for gate in machine.gates.iterdir():
+        gate.unlink()
+    for job in machine.folder.glob("job-*"):
+        if (job / "step.0").exists() and not (job / "status").exists() and not (job / "losses.0").exists():
+            print(machine.cluster.ranksnap("logs", job.name, check=False).stdout[-3000:])
+            machine.cluster.ranksnap("kill", job.name, check=False)

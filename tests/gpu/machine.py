@@ -21,41 +21,48 @@ _GATED = """#!/bin/sh
 {real} "$@" || exit
 while [ -e {gates}/"$2" ]; do sleep 0.05; done
 """
+_MARK = "JOB_OF_TEST_MACHINE"
 
 
 class Machine:
-    def __init__(self, folder: Path, tools: Path, real: bool):
+    def __init__(self, folder: Path, tools: Path, real: bool, **settings):
         self.folder, self.real = folder, real
         self.gates = folder / "gates"
         self.gates.mkdir()
-        self.environment = {}
+        self.environment, self.fake = {}, None
         if real:
             shutil.copytree(tools, folder / "tools")
         else:
-            self.environment = FakeGpu(folder / "tools", like=tools).job_environment
+            self.fake = FakeGpu(folder / "tools", like=tools)
+            self.environment = self.fake.job_environment
         binary = folder / "tools/bin/cuda-checkpoint"
         binary.rename(folder / "cuda-checkpoint")
         places = {"real": folder / "cuda-checkpoint", "gates": self.gates}
         binary.write_text(_GATED.format(**{key: shlex.quote(str(path)) for key, path in places.items()}))
         binary.chmod(0o755)
         self.driver = Driver(folder / "tools", 60)
-        self.cluster = Cluster(
-            folder / "home", tools=folder / "tools", lease_seconds=4, gpu_lock_seconds=4, **BRIEF_READINGS
-        )
+        settings = {"lease_seconds": 4, "gpu_lock_seconds": 4, **BRIEF_READINGS, **settings}
+        self.cluster = Cluster(folder / "home", tools=folder / "tools", **settings)
 
     def gpu_users(self) -> dict[int, int]:
-        """Bytes of GPU memory, by pid. Other tests may be using the GPU too."""
+        """Bytes of GPU memory of its jobs' processes, by pid. Other tests may be using the GPU too."""
         users = {pid: size for gpu in self.driver.inventory().gpus for pid, size in gpu.users.items()}
-        return {pid: size for pid, size in users.items() if bytes(self.folder) in read(pid, "cmdline")}
+        mark = f"{_MARK}={self.folder}\0".encode()
+        return {pid: size for pid, size in users.items() if mark in read(pid, "environ")}
 
-    def repeating_job(self, script: str) -> "Job":
+    def states(self) -> list[str]:
+        return [self.driver.state(pid) for pid in self.gpu_users()]
+
+    def repeating_job(self, script: str, *arguments) -> "Job":
         """One of those on gpu_repeats.py. It must end with the results of a run outside ranksnap."""
         job, reference = Job(self, 1), Job(self, 1)
         (reference.folder / "stop").touch()
-        command = [sys.executable, JOBS / script, reference.folder]
-        subprocess.run(command, env=os.environ | self.environment, check=True, timeout=300)
+        # The job compiles nothing twice, and shares no files with those of other tests.
+        job.environment["TORCHINDUCTOR_CACHE_DIR"] = str(reference.folder / "inductor")
+        command = [sys.executable, JOBS / script, reference.folder, *arguments]
+        subprocess.run(command, env=os.environ | job.environment, check=True, timeout=300)
         job.losses = reference.read_losses()
-        job.start_each([JOBS / script, job.folder])
+        job.start_each([JOBS / script, job.folder, *arguments])
         return job
 
     def gpu_job(self, ranks=2, backend="gloo", workers=0, wrapper=()) -> "Job":
@@ -94,10 +101,11 @@ def _torchrun(folder, ranks, backend, workers=0, wrapper=()) -> list[str]:
 
 
 class Job(Progress):
-    def __init__(self, machine: Machine, ranks: int):
-        self.name = f"job-{secrets.token_hex(3)}"
+    def __init__(self, machine: Machine, ranks: int, name: str | None = None):
+        self.name = name or f"job-{secrets.token_hex(3)}"
         super().__init__(machine.folder / self.name)
-        self.folder.mkdir()
+        self.folder.mkdir(exist_ok=True)
+        self.environment = dict(machine.environment)
         self.ranks = range(ranks)
         self.losses = None
         self._machine = machine
@@ -109,7 +117,8 @@ class Job(Progress):
         # Its exit status goes to a file, because a restored job has no `run` to report it.
         script = f"{command if isinstance(command, str) else shlex.join(command)}; echo $? > status"
         run = ["run", "--job", self.name, "--detach", "--", "sh", "-c", script]
-        self._machine.cluster.ranksnap(*run, env=self._machine.environment, cwd=self.folder)
+        environment = self.environment | {_MARK: str(self._machine.folder)}
+        self._machine.cluster.ranksnap(*run, env=environment, cwd=self.folder)
         self.make_progress()
 
     def start_each(self, arguments) -> None:
@@ -121,6 +130,27 @@ class Job(Progress):
         for rank in self.ranks:
             self.advance(rank, self._status)
         assert not self._status(), self._machine.cluster.logs(self.name)
+
+    def save(self, *options) -> dict:
+        """A checkpoint with no warning, such as one of memory that ranksnap does not own."""
+        saved = self.ranksnap("checkpoint", *options).json
+        print(self.name, "paused for", saved["pause_seconds"], flush=True)
+        assert (saved["state"], saved["rehearsed"], saved["warnings"]) == ("succeeded", True, [])
+        return saved
+
+    def stop(self) -> None:
+        self.save("--stop")
+        wait_until(lambda: not self._machine.gpu_users(), "the GPU's memory to be freed")
+        assert not list(self._machine.cluster.home.glob("node/images/*/gpu*")), (
+            "GPU memory was kept on the node"
+        )
+
+    def stop_and_restore(self, gpu_users: int | None = None) -> None:
+        running = ["running"] * (gpu_users or len(self.ranks))
+        assert self._machine.states() == running
+        self.stop()
+        self.ranksnap("restore")
+        assert self._machine.states() == running
 
     def finish(self) -> None:
         """It goes on, and ends with the right result."""

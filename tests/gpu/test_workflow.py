@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from tests.cluster import wait_until
-from tests.gpu.machine import Job, Machine
+from tests.gpu.machine import Job
 from tests.gpu.ranks import JOBS, hook_log
 
 pytestmark = pytest.mark.root
@@ -26,51 +26,10 @@ on_real = pytest.mark.parametrize(
 on_fake = pytest.mark.parametrize("machine", ["fake"], indirect=True)
 
 
-@pytest.fixture(scope="module")
-def _machines(tmp_path_factory, tools):
-    started = {}
-
-    def get(kind):
-        if kind not in started:
-            started[kind] = Machine(tmp_path_factory.mktemp(kind), tools, real=kind == "real")
-            started[kind].cluster.ranksnap("up")
-        return started[kind]
-
-    yield get
-    for machine in started.values():
-        machine.cluster.ranksnap("down")
-
-
-@pytest.fixture
-def machine(request, _machines):
-    machine = _machines(request.param)
-    yield machine
-    for gate in machine.gates.iterdir():
-        gate.unlink()
-    for job in machine.folder.glob("job-*"):
-        if (job / "step.0").exists() and not (job / "status").exists() and not (job / "losses.0").exists():
-            print(machine.cluster.ranksnap("logs", job.name, check=False).stdout[-3000:])
-            machine.cluster.ranksnap("kill", job.name, check=False)
-
-
-def states(machine):
-    return [machine.driver.state(pid) for pid in machine.gpu_users()]
-
-
-def stop_and_restore(machine, job):
-    assert len(machine.gpu_users()) == len(job.ranks)
-    saved = job.ranksnap("checkpoint", "--stop").json
-    assert saved["warnings"] == []
-    assert wait_until(lambda: not machine.gpu_users(), "the GPU's memory to be freed")
-    assert not list(machine.cluster.home.glob("node/images/*/gpu")), "the staging files were kept"
-    job.ranksnap("restore")
-    assert states(machine) == ["running"] * len(job.ranks)
-
-
 @on_both
 def test_two_ranks_are_stopped_and_restored_bit_for_bit(machine):
     job = machine.gpu_job()
-    stop_and_restore(machine, job)
+    job.stop_and_restore()
     job.finish()
 
 
@@ -83,7 +42,7 @@ def test_when_one_rank_cannot_be_dumped_both_gpus_run_again(machine):
 
     assert (result.code, result.json["state"]) == (1, "rolled_back"), result
     assert result.json["error"].startswith("dump failed") and "rank 1" in result.json["error"], result
-    assert states(machine) == ["running", "running"]
+    assert machine.states() == ["running", "running"]
     job.finish()
 
 
@@ -92,7 +51,7 @@ def test_gloo_ranks_with_loader_workers_survive_a_checkpoint_and_then_a_stop(mac
     job = machine.gpu_job(workers=2)
     job.ranksnap("checkpoint")
     job.make_progress()
-    stop_and_restore(machine, job)
+    job.stop_and_restore()
     job.finish()
 
 
@@ -100,7 +59,7 @@ def test_gloo_ranks_with_loader_workers_survive_a_checkpoint_and_then_a_stop(mac
 @pytest.mark.parametrize("machine", ["real"], indirect=True)
 def test_one_nccl_rank_with_loader_workers_survives_a_stop(machine):
     job = machine.gpu_job(ranks=1, backend="nccl", workers=2)
-    stop_and_restore(machine, job)
+    job.stop_and_restore()
     job.finish()
 
 
@@ -115,7 +74,7 @@ def test_the_job_outlives_an_agent_that_dies_while_its_gpus_are_held(machine):
             machine.cluster.crash("agent")
             (machine.gates / action).unlink()
             job.make_progress()
-            assert states(machine) == ["running", "running"]
+            assert machine.states() == ["running", "running"]
 
             machine.cluster.ranksnap("up")
             output = command.communicate(timeout=120)
@@ -126,33 +85,7 @@ def test_the_job_outlives_an_agent_that_dies_while_its_gpus_are_held(machine):
 @on_fake
 def test_a_rank_that_polls_is_saved_and_restored_behind_its_gate(machine):
     job = machine.repeating_job("gpu_polling.py")
-    stop_and_restore(machine, job)
-    job.finish()
-
-
-@pytest.mark.full
-@pytest.mark.timeout(1200)
-@pytest.mark.parametrize(
-    ("machine", "script"),
-    [
-        ("fake", "gpu_polling.py"),
-        *(
-            pytest.param("real", script, marks=pytest.mark.gpu)
-            for script in ("gpu_polling.py", "gpu_jax.py", "torch_compiled.py")
-        ),
-    ],
-    indirect=["machine"],
-)
-def test_thirty_checkpoints_and_three_restores_change_no_result(machine, script):
-    job = machine.repeating_job(script)
-    for number in range(1, 31):
-        saved = job.ranksnap("checkpoint", *(["--stop"] if number % 10 == 0 else [])).json
-        print(script, number, saved["pause_seconds"], flush=True)
-        assert (saved["state"], saved["rehearsed"], saved["warnings"]) == ("succeeded", True, [])
-        if number % 10 == 0:
-            assert wait_until(lambda: not machine.gpu_users(), "the GPU's memory to be freed")
-            job.ranksnap("restore")
-        job.make_progress()
+    job.stop_and_restore()
     job.finish()
 
 
@@ -173,7 +106,7 @@ def test_a_rank_that_exports_a_handle_is_refused_and_runs_on_until_a_hook_releas
     fails("rolled_back")
     job.do("hooks.on_checkpoint(lambda: call('cuMemRelease', handles.pop()))")
     job.do("hooks.on_restore(lambda: (handles.append(create()), share()))")
-    stop_and_restore(machine, job)
+    job.stop_and_restore()
     job.do("assert len(handles) == 1")
     job.finish()
 
@@ -196,7 +129,7 @@ def test_nccl_ranks_are_cut_stopped_and_restored(machine):
     job = Job(machine, 2)
     job.start_each([JOBS / "nccl_rank.py", job.folder, 2])
     job.ranksnap("checkpoint")
-    stop_and_restore(machine, job)
+    job.stop_and_restore()
     job.finish()
 
 
