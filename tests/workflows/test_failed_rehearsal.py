@@ -34,7 +34,9 @@ def test_an_image_that_does_not_restore_is_never_committed_and_the_job_goes_on(r
     assert "criu restore failed" in result.error and "Error (criu/" in rig.cluster.logs(result.id)
 
     def cut_short(folder):
-        os.truncate(largest := max(folder.glob("pages-*"), key=os.path.getsize), largest.stat().st_size - 1)
+        """Leaves out the last stretch of a file that is yet to be written from the pool."""
+        largest = max(folder.glob("pages-*.pooled"), key=os.path.getsize)
+        os.truncate(largest, largest.stat().st_size - 16)
 
     assert "bytes, and should have" in spoilt(rig, job, cut_short, stop=False).error
     assert list(job.api.checkpoints(job.name)) == []

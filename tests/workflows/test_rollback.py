@@ -155,14 +155,19 @@ def test_a_disk_that_is_too_small_is_refused_and_one_that_fills_rolls_back(rig):
     try:
         refused = job.attempt("checkpoint")
         rig.inside("n2", "mount", "-o", "remount,size=200m", images)
-        id = rig.hold(job, "cuda-checkpoint")
-        rig.inside("n2", "fallocate", "--length", "199m", images.joinpath("filler"))
-        rig.release()
-        result = job.outcome(id)
+        results = []
+        for taken in ("195m", "199m"):  # with room for all but the pages, and with less
+            id = rig.hold(job, "cuda-checkpoint")
+            rig.inside("n2", "fallocate", "--length", taken, images.joinpath("filler"))
+            rig.release()
+            results.append(job.outcome(id))
+            rig.inside("n2", "rm", images.joinpath("filler"))
     finally:
         rig.inside("n2", "umount", "--lazy", images)
     assert refused.state == "refused" and "n2 has 1 MiB free" in refused.error
-    assert result.state == "rolled_back" and result.error.startswith("dump failed on n2: criu dump failed")
+    assert [result.state for result in results] == ["rolled_back"] * 2
+    assert ".img: No space left on device" in results[0].error
+    assert results[1].error.startswith("dump failed on n2: ")
     rig.assert_unharmed(job)
 
 

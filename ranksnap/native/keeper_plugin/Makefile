@@ -1,3 +1,3 @@
 PLUGIN := keeper
-EXPORTS := CR_PLUGIN_DESC execlp execvp syscall
+EXPORTS := CR_PLUGIN_DESC execlp execvp openat64 syscall
 include ../library.mk

@@ -8,7 +8,7 @@ from pathlib import Path
 from ranksnap import paths
 from ranksnap.model import steps
 from ranksnap.model.attempt import Call
-from ranksnap.model.errors import RankLost, Refused
+from ranksnap.model.errors import RankLost, RanksnapError, Refused
 from ranksnap.model.manifest import NodeImage, Tree
 from ranksnap.model.step import A, Step
 from ranksnap.model.steps import Done, IdTables, Nothing, Revived
@@ -50,7 +50,16 @@ class CheckpointSteps(Relay):
 
     @steps.DUMP.in_agent
     async def dump(self, call: Call, nothing: Nothing) -> Done:
-        return await self.with_criu(steps.DUMP, call, nothing)
+        pool = Image.of(call.attempt).pool
+        if not call.attempt.files_only:
+            await asyncio.to_thread(pool.offer)
+        try:
+            done = await self.with_criu(steps.DUMP, call, nothing)
+        except RanksnapError:
+            await asyncio.to_thread(pool.free_if_unused)
+            raise
+        await asyncio.to_thread(pool.free_if_unused)  # an older keeper could not remove its image otherwise
+        return done
 
     @steps.REREGISTER.in_agent
     async def reregister(self, call: Call, nothing: Nothing) -> Revived:
@@ -75,6 +84,7 @@ class CheckpointSteps(Relay):
         if order.paused:
             await self._demand_lease(call)
         footprint = await asyncio.to_thread(saved_footprint, paths.tools(), image)
+        await asyncio.to_thread(image.pool.empty)
         stay = (folder := JobFolder.of(call.keeper)).stay()
         like = folder.last_image() if stay.size > _MOST_SEARCHERS else None
         async with self.progress() as progress:
@@ -94,6 +104,7 @@ class CheckpointSteps(Relay):
 
     @steps.REHEARSE.in_agent
     async def rehearse(self, call: Call, order: steps.Rehearsal) -> Done:
+        await asyncio.to_thread(Image.of(call.attempt).pool.empty)
         # It has as long as a real restore. To end ahead of its own deadline keeps it from being repeated.
         seconds = min(call.attempt.limits.step_seconds, call.attempt.limits.transfer_seconds * 0.6)
         with tempfile.NamedTemporaryFile(dir=paths.node_dir(), prefix="rehearsal-", suffix=".log") as file:

@@ -1,19 +1,16 @@
 """The agent's side of rehearsals: lets as many run as the node has memory for, and hears how each ends."""
 
 import asyncio
-import os
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
-import psutil
-
 from ranksnap.model.errors import StepError
 from ranksnap.model.steps import REHEARSE, Done, Placement
 from ranksnap.node.agent import keepers
 from ranksnap.node.criu import pages
-from ranksnap.node.linux import cgroups
+from ranksnap.node.linux import memory
 from ranksnap.node.state.image import Image
 from ranksnap.node.state.keeper_protocol import RehearsalOrders, Reply
 
@@ -41,7 +38,7 @@ class Stage:
     async def _room(self, need: int) -> AsyncIterator[int]:
         """Waits for other rehearsals while they are what leaves too little. Gives what is free."""
         async with self._freed:
-            while (free := _free_memory() - self._promised) < need and self._promised:
+            while (free := memory.free() - self._promised) < need and self._promised:
                 await self._freed.wait()
             self._promised += need
         try:
@@ -57,12 +54,6 @@ def _memory_for(image: Image) -> int:
     image.read()  # which says so if the image is gone
     files = (file for file in (image.shm, *image.criu.iterdir()) if not file.name.startswith(pages.PREFIX))
     return _SPARE_BYTES + sum(file.stat().st_size for file in files)
-
-
-def _free_memory() -> int:
-    allowed = cgroups.memory_headroom(os.getpid())
-    available = psutil.virtual_memory().available
-    return available if allowed is None else min(allowed, available)
 
 
 async def _run(orders: RehearsalOrders, seconds: float) -> Done:

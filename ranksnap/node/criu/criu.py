@@ -38,15 +38,18 @@ class Criu:
         self._request = message_types(tools)["criu_req"]
         self._response = message_types(tools)["criu_resp"]
 
-    def dump(self, images: Path, before: Callable[[], None], after: Callable[[], None]) -> None:
+    def dump(
+        self, images: Path, before: Callable[[], None], after: Callable[[], None], *, pages: bool = True
+    ) -> None:
         """Leaves the job as it finds it. `--leave-stopped` would leave its sockets in repair mode.
 
         `before` runs once CRIU has started up, and `after` while the links that CRIU makes to
-        unlinked files still exist.
+        unlinked files still exist, and it still holds the processes. Without `pages`, their private
+        memory is only listed.
         """
         options = {"pid": LEADER, "leave_running": True, "link_remap": True, "ghost_limit": GHOST_LIMIT}
         options["ext_unix_sk"] = True
-        self._call("DUMP", images, options, {"pre-dump": before, "post-dump": after}, {})
+        self._call("DUMP", images, options, {"pre-dump": before, "post-dump": after}, {}, pages=pages)
 
     def restore(
         self,
@@ -113,14 +116,15 @@ class Criu:
         options: Mapping[str, object],
         notices: Mapping[str, Callable[[], None]],
         inherited: Mapping[str, int],
+        pages: bool = True,
     ) -> None:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs, self.log.open("wb") as log, ExitStack() as stack:
             passed = [theirs.fileno(), *inherited.values()]
 
-            def pass_on(path: Path) -> int:
+            def pass_on(path: Path, mode: int = os.O_RDONLY) -> int:
                 """By descriptor, since the job's mounts may hide its path."""
-                passed.append(fd := stack.enter_context(closing(os.open(path, os.O_RDONLY))))
+                passed.append(fd := stack.enter_context(closing(os.open(path, mode))))
                 return fd
 
             folder, plugins = pass_on(images), f"/proc/self/fd/{pass_on(self._tools / 'plugins')}"
@@ -132,7 +136,9 @@ class Criu:
                 enter = ["nsenter", f"--target={init}", "--pid", "--", "unshare", "--mount-proc", "--"]
                 places = (Path(f"/proc/{init}/ns/mnt"), self._namespaces.root)
                 env["RANKSNAP_ENTER"] = " ".join(str(pass_on(place)) for place in places)
-            if not self._namespaces.has_nodes_files or not _may_read_limits():
+            if not pages:
+                env["RANKSNAP_NO_PAGES"] = str(pass_on(Path(os.devnull), os.O_WRONLY))
+            if not (self._namespaces.has_nodes_files and pages and _may_read_limits()):
                 env["LD_PRELOAD"] = f"{plugins}/{_KEEPER_PLUGIN}"
             program = [str(self._tools / "bin/criu"), "--no-default-config", "swrk", str(theirs.fileno())]
             self._process = process = subprocess.Popen(

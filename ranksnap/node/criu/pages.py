@@ -45,9 +45,8 @@ def thin_out(images: CriuFolder, whole: Path) -> None:
     for table in list(images.folder.glob("pagemap-*.img")):
         owner = table.stem.removeprefix("pagemap-")
         mappings = _mappings(images, owner) if owner.isdecimal() else _SHARED_MEMORY
-        head, *entries = images.read(table.name, "pagemap_entry")
-        number = head.vaddr  # the table's head is another message, whose one field is in the same place
-        runs, name = list(_runs(entries)), f"{PREFIX}{number}.img"
+        number, runs = listed(images, table.name)
+        name = name_of(number)
         if (size := (whole / name).stat().st_size) < (need := sum(run.size for run in runs)):
             raise StepError(f"{name} has {size:,} bytes, and should have {need:,}")
         kept = _kept(runs, mappings)
@@ -59,6 +58,16 @@ def thin_out(images: CriuFolder, whole: Path) -> None:
             for address, count in counts
         )
         images.write(table.name, [images.new("pagemap_head", pages_id=number), *thinned])
+
+
+def listed(images: CriuFolder, table: str) -> tuple[int, list[_Run]]:
+    """The number of the table's file of pages, and what belongs in it."""
+    head, *entries = images.read(table, "pagemap_entry")
+    return head.vaddr, list(_runs(entries))  # the head is another message, with its one field in that place
+
+
+def name_of(number: int) -> str:
+    return f"{PREFIX}{number}.img"
 
 
 def _mappings(images: CriuFolder, pid: str) -> list[_Mapping]:

@@ -11,7 +11,8 @@ from ranksnap.model.host import Footprint, Host
 from ranksnap.model.process import Process
 from ranksnap.model.rdma import IdTable
 from ranksnap.model.steps import Done, Drained, IdTables, Nothing, Quiesced, Revived, Surveyed
-from ranksnap.node.criu import dropped
+from ranksnap.node.criu import dropped, snapshot
+from ranksnap.node.criu.folder import CriuFolder
 from ranksnap.node.gpu import Staging
 from ranksnap.node.keeper import file_steps, preflight
 from ranksnap.node.keeper.lease import Lease
@@ -212,12 +213,18 @@ class CheckpointSteps(KeeperSteps):
         job, image = self._job, self._image
         self._lease.will_undo(steps.DUMP, self._thaw)
         image.create()
+        slow = snapshot.obstacle(self._frozen, image.pool)
+
+        def save_rest() -> None:
+            self._save_files(files)
+            snapshot.take(CriuFolder(job.tools, image.criu), job.processes(), image.pool)
+
         with file_steps.Saving(job, self.attempt, image) as files:
-            job.criu().dump(image.criu, self._lock_and_describe, lambda: self._save_files(files))
+            job.criu().dump(image.criu, self._lock_and_describe, save_rest, pages=bool(slow))
         dropped.note(image.criu, self._frozen)
         self._lost += processes.dead(self._frozen)  # it would have been saved as one that had exited
         self._demand_all_alive()
-        return Done()
+        return Done(note=slow and f"CRIU wrote the pages on one thread, because {slow}")
 
     def _lock_and_describe(self) -> None:
         job = self._job

@@ -13,6 +13,7 @@ from ranksnap.model.attempt import Attempt
 from ranksnap.model.errors import StepError
 from ranksnap.model.host import Footprint, TcpSocket
 from ranksnap.model.record import Record
+from ranksnap.node.criu.pool import Pool
 from ranksnap.node.gpu import Staging
 from ranksnap.node.linux.caller import Caller
 from ranksnap.node.linux.syscalls import closing
@@ -46,6 +47,7 @@ class Image:
         """An operation's attempts share the folder. One that has been overtaken must not remove it."""
         self.criu = folder / "criu"
         self.gpu = folder / "gpu"
+        self.pool = Pool(folder / "pool", self.criu)
         self.shm = folder / "shm.tar"
         self.included = folder / "included.tar"
 
@@ -95,6 +97,7 @@ class Image:
         with suppress(FileNotFoundError, BlockingIOError), self._locked(fcntl.LOCK_EX | fcntl.LOCK_NB):
             if all(map(self._outranks, self._claims())):
                 Staging.free(self.gpu)
+                self.pool.free()
                 shutil.rmtree(self.folder, ignore_errors=True)
         if not self.folder.exists():
             for claim in filter(self._outranks, self._claims()):
