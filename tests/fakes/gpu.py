@@ -10,7 +10,9 @@ aborts the process. `tests/gpu/test_contract_memory.py` holds the fake to the re
 import fcntl
 import functools
 import hashlib
+import os
 import shutil
+import stat
 import struct
 import subprocess
 import tempfile
@@ -86,6 +88,22 @@ def _build() -> Path:
     return built
 
 
+def _make_device(path: Path) -> None:
+    """Another /dev/null, which preflight passes as it does NVIDIA's. Without root, a plain file does."""
+    try:
+        os.mknod(path, stat.S_IFCHR, os.makedev(1, 3))
+        path.read_bytes()
+    except PermissionError:
+        path.unlink(missing_ok=True)
+
+
+def _is_locked(path: Path, start: int = 0, length: int = 0) -> bool:
+    with suppress(FileNotFoundError), path.open() as file:
+        lock = fcntl.fcntl(file, fcntl.F_OFD_GETLK, _FILE_LOCK.pack(fcntl.F_WRLCK, 0, start, length, 0))
+        return _FILE_LOCK.unpack(lock)[0] != fcntl.F_UNLCK
+    return False
+
+
 class FakeGpu:
     def __init__(self, tools: Path, *, like: Path | None = None, binary: bool = True):
         """Makes `tools`, with links to everything in `like`. Without `binary`, the fallback is used."""
@@ -102,7 +120,8 @@ class FakeGpu:
         for name in ("faults", "memory"):
             (self.driver / name).mkdir()
             (self.driver / name).chmod(0o777)
-        for name in ("calls", "starts", "reached", "xids"):
+        _make_device(self.driver / "exports")
+        for name in ("calls", "starts", "reached", "xids", "exports"):
             (self.driver / name).touch()
             (self.driver / name).chmod(0o666)
         self.install()
@@ -151,13 +170,12 @@ class FakeGpu:
 
     def used_bytes(self, gpu: str) -> int:
         """Contexts, and all memory that a handle, a mapping or a descriptor anywhere keeps alive."""
-        used = 0
-        for path in self.driver.glob(f"memory/[cd]{gpu[4:6]}*"):
-            with suppress(FileNotFoundError), path.open() as file:
-                lock = fcntl.fcntl(file, fcntl.F_OFD_GETLK, _FILE_LOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
-                if _FILE_LOCK.unpack(lock)[0] != fcntl.F_UNLCK:
-                    used += int(path.name[3:8], 16) * PAGE
-        return used
+        return sum(
+            int(path.name[3:8], 16) * PAGE
+            for path in self.driver.glob(f"memory/[cd]{gpu[4:6]}*")
+            if _is_locked(path)
+            or _is_locked(self.driver / "exports", ord(path.name[0]) << 56 | int(path.name[1:], 16), 1)
+        )
 
     def calls(self, rank: int) -> list[str]:
         """The actions that have begun on that rank, in order."""

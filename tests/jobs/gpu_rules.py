@@ -8,6 +8,7 @@ import fcntl
 import mmap
 import os
 import signal
+import stat
 import struct
 import threading
 import time
@@ -161,6 +162,7 @@ def rule_each_export_is_an_open_file_of_its_own():
     first, second = cu.export(handle := cu.create()), cu.export(handle)
     fcntl.fcntl(first, fcntl.F_SETSIG, signal.SIGUSR1)
     expect("the other's mark", fcntl.fcntl(second, fcntl.F_GETSIG), 0)
+    expect("it is of a device", os.geteuid() != 0 or stat.S_ISCHR(os.fstat(first).st_mode))
     expect("a program would inherit it", os.get_inheritable(first), False)
 
 

@@ -85,7 +85,7 @@ enum kind { ON_DEVICE = 'd', ON_HOST = 'h', OF_CONTEXT = 'c', MULTICAST = 'm' };
 #define HEADER (64 << 10)
 
 struct header {
-	uint64_t magic, size;
+	uint64_t size;
 	char name[NAME_TEXT], gpu[UUID_TEXT];
 	enum kind kind;
 	int handle_types, gpudirect;
@@ -94,6 +94,8 @@ struct header {
 
 int ledger_create(const struct header *wanted, struct header **made);
 int ledger_open(const char *name);
+int ledger_export(const char *name);
+bool ledger_name_of(int exported, char name[NAME_TEXT]);
 struct header *ledger_hold(const char *name);
 void ledger_drop(struct header *header);
 uint64_t ledger_used(const char *gpu, unsigned *contexts);

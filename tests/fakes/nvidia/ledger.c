@@ -1,10 +1,14 @@
 /*
  * Memory is a sparse file in the driver's folder: a header, and then the bytes. Every open file description of it
- * has a read lock, which the kernel drops with the last descriptor or mapping. So a file without a lock is free.
+ * has a read lock, which the kernel drops with the last descriptor or mapping.
+ *
+ * As in the real driver, an export is a descriptor of a device, which has no contents. It names its memory by the
+ * one byte of that device that it has locked. Memory with neither kind of lock is free.
  */
 #include "driver.h"
 
 #include <dirent.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <sys/random.h>
@@ -27,19 +31,60 @@ static int locked(int fd)
 	return fd;
 }
 
-/* Removes the file if it is free. */
+static int open_exports(void)
+{
+	char path[PATH_MAX];
+	return open(path_of("../exports", path), O_RDONLY | O_CLOEXEC);
+}
+
+static struct flock byte_of(const char *name, int type)
+{
+	return (struct flock){ .l_type = type, .l_start = (uint64_t)*name << 56 | strtoull(name + 1, NULL, 16), .l_len = 1 };
+}
+
+int ledger_export(const char *name)
+{
+	const struct flock lock = byte_of(name, F_RDLCK);
+	const int fd = open_exports();
+
+	return fcntl(fd, F_OFD_SETLK, &lock) ? -1 : fd;
+}
+
+bool ledger_name_of(int exported, char name[NAME_TEXT])
+{
+	char line[256];
+	uint64_t byte = 0;
+
+	sprintf(line, "/proc/self/fdinfo/%d", exported);
+	FILE *facts = fopen(line, "re");
+	while (facts && fgets(line, sizeof line, facts) && sscanf(line, "lock: %*s OFDLCK %*s %*s %*s %*s %lu", &byte) != 1)
+		;
+	if (facts)
+		fclose(facts);
+	sprintf(name, "%c%014lx", (char)(byte >> 56), byte << 8 >> 8);
+	return byte;
+}
+
+/* Closes the descriptor. */
+static bool has_lock(int fd, struct flock lock)
+{
+	const bool found = fd < 0 ? errno != ENOENT : fcntl(fd, F_OFD_GETLK, &lock) || lock.l_type != F_UNLCK;
+
+	close(fd);
+	return found;
+}
+
+static bool is_held(const char *path) { return has_lock(open(path, O_RDONLY | O_CLOEXEC), (struct flock){ .l_type = F_WRLCK }); }
+
+/* Removes the file if it is free. It is looked at twice, since the last export may be imported and closed meanwhile. */
 static bool is_alive(const char *name)
 {
 	char path[PATH_MAX];
-	struct flock lock = { .l_type = F_WRLCK };
-	int fd = open(path_of(name, path), O_RDONLY | O_CLOEXEC);
 
-	if (fd < 0)
-		return false;
-	if (!fcntl(fd, F_OFD_GETLK, &lock) && lock.l_type == F_UNLCK)
-		unlink(path);
-	close(fd);
-	return lock.l_type != F_UNLCK;
+	if (is_held(path_of(name, path)) || has_lock(open_exports(), byte_of(name, F_WRLCK)) || is_held(path))
+		return true;
+	unlink(path);
+	return false;
 }
 
 static uint64_t sum(const char *gpu, bool exactly, unsigned *contexts)
@@ -114,7 +159,6 @@ int ledger_create(const struct header *wanted, struct header **made)
 		return OUT_OF_MEMORY;
 	sprintf(name, NAME_FORMAT, header.kind, pci_bus(header.gpu), header.size / PAGE, random >> 4);
 	memcpy(header.name, name, NAME_TEXT);
-	header.magic = MAGIC;
 	/* It gets its name only once it has its lock, or another process would take it for free. */
 	int fd = locked(mkostemp(path_of(".XXXXXX", draft), O_CLOEXEC));
 	if (fd < 0)

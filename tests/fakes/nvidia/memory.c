@@ -162,22 +162,21 @@ ENTRY(cuMemExportToShareableHandle, void *shareable, uint64_t handle, int type, 
 		return INVALID_VALUE;
 	if (type == AS_FABRIC)
 		return memcpy(memset(shareable, 0, 64), memory->facts.name, NAME_TEXT), OK;
-	return (*(int *)shareable = ledger_open(memory->facts.name)) < 0 ? OPERATING_SYSTEM : OK;
+	return (*(int *)shareable = ledger_export(memory->facts.name)) < 0 ? OPERATING_SYSTEM : OK;
 }
 
 ENTRY(cuMemImportFromShareableHandle, uint64_t *handle, void *shareable, int type)
 {
 	const int fault = fault_at("import");
-	struct header header;
+	char name[NAME_TEXT];
 	struct memory *memory;
 
 	CALL_IF(fault);
 	if (type == AS_FABRIC)
-		memcpy(header.name, shareable, NAME_TEXT);
-	else if (type != AS_DESCRIPTOR || pread((intptr_t)shareable, &header, sizeof header, 0) != sizeof header ||
-		 header.magic != MAGIC)
+		memcpy(name, shareable, NAME_TEXT);
+	else if (type != AS_DESCRIPTOR || !ledger_name_of((intptr_t)shareable, name))
 		return INVALID_VALUE;
-	int result = memory_import(header.name, &memory);
+	int result = memory_import(name, &memory);
 	if (!result)
 		*handle = memory_give_handle(memory);
 	return result;
