@@ -75,6 +75,8 @@ class Settings(BaseSettings):
     """Whether a user's job on another node may start its part on this one, as `ranksnap mpirun` does."""
     keep_warm_seconds: float = Field(default=0, ge=0)
     """How long a node keeps its newest image, GPU staging files included, for a fast restore there."""
+    own_gpu_memory: bool = True
+    """Whether ranksnap owns the GPU memory of the node's jobs. A job's own variable wins."""
 
     lease_seconds: _Seconds = 15.0
     gpu_lock_seconds: _Seconds = 10.0

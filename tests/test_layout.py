@@ -17,6 +17,7 @@ MAY_IMPORT = {
     **{name: [*NODE_LIBRARIES[place + 1 :], "paths"] for place, name in enumerate(NODE_LIBRARIES)},
     "node.init": ["node.sandbox", "node.linux"],
     "node.probe": [],
+    "node.holder": ["node.linux"],
     "node.keeper": [*NODE_LIBRARIES, "paths", "release"],
     "node.agent": [*NODE_LIBRARIES, "paths", "release", "settings", "storage"],
     "activities": [*NODE_LIBRARIES, "node.agent", "ledger", "storage", "retention", "release", "settings"],

@@ -89,6 +89,7 @@ def launch(
         "includes": [str(path.resolve()) for path in includes],
         "index": index,
         "others": others,
+        "own_gpu_memory": os.environ.get("RANKSNAP_OWN_GPU_MEMORY") or None,
         "restore_wait": asked.restore_wait,
         "periodic": {"seconds": asked.every, "keep": asked.keep} if asked.every else None,
     }

@@ -11,8 +11,10 @@ from ranksnap import settings_file
 from ranksnap.doctor.finding import Caution
 from ranksnap.doctor.trial import round_trip
 from ranksnap.model.errors import RanksnapError, Refused
+from ranksnap.model.gpu import supports
 from ranksnap.model.host import Endpoint, TcpSocket
 from ranksnap.node.gpu import local_gpus
+from ranksnap.node.gpu.gate import MULTICAST_IS_HIDDEN
 from ranksnap.node.linux.network_lock import NetworkLock
 from ranksnap.node.ranks.rdma import local_devices
 from ranksnap.node.ranks.rdma_switches import turned_off_by
@@ -113,6 +115,10 @@ def gpu(folder: Path) -> str:
     found = local_gpus(folder)
     if found.capture is None:
         raise Refused("; ".join(found.problems) + ".")
+    if len(found.gpus) > 1 and not supports(found.driver, "multicast"):
+        raise Caution(
+            f"{len(found.gpus)} on driver {found.driver}. If they have NVSwitch, {MULTICAST_IS_HIDDEN}."
+        )
     return f"{len(found.gpus)} on driver {found.driver}, saved through {found.capture}"
 
 

@@ -49,7 +49,7 @@ class Agent:
         keepers = (p for p in everyone() if _KEEPER in p.words("cmdline") and mark in p.words("environ"))
         end([*keepers, *filter(None, [self.daemon.process])], _KEEPER_GRACE)
         self.daemon.stop()
-        for staged in self.node_dir.glob("images/*/gpu"):  # kept warm, or of an operation that was cut short
-            from ranksnap.node.gpu import Staging  # slow to import, and seldom needed
+        for staged in self.node_dir.glob("images/*/gpu*"):  # kept warm, or of an operation that was cut short
+            from ranksnap.node.gpu import host_memory  # slow to import, and seldom needed
 
-            Staging.free(staged)
+            host_memory.free(staged)

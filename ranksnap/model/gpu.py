@@ -6,7 +6,7 @@ from typing import Literal
 from ranksnap.model.errors import Refused
 from ranksnap.model.record import Record
 
-Feature = Literal["checkpoints", "lock timeout", "driver API", "GPU remapping", "Arm"]
+Feature = Literal["checkpoints", "lock timeout", "driver API", "GPU remapping", "Arm", "multicast"]
 Capture = Literal["cuda-checkpoint", "driver-binding"]
 
 DRIVER_FLOORS: Mapping[Feature, int] = {
@@ -15,6 +15,7 @@ DRIVER_FLOORS: Mapping[Feature, int] = {
     "driver API": 570,
     "GPU remapping": 580,
     "Arm": 595,
+    "multicast": 610,
 }
 
 
@@ -32,9 +33,11 @@ class GpuUse(Record):
     """All that the node has, in the driver's order: a device map must name every one."""
     driver: str | None = None
     bytes: int = 0
-    """GPU memory in use, which a checkpoint moves into the ranks' host memory."""
+    """GPU memory that the driver saves, which a checkpoint moves into the ranks' host memory."""
     rank_bytes: Mapping[int, int] = {}
     """The same, by `job_pid`."""
+    owned_bytes: int = 0
+    """GPU memory that ranksnap owns, on top of that. Only the part that holds data takes any room."""
     capture: Capture | None = None
     problems: tuple[str, ...] = ()
     """Reasons to refuse a checkpoint, each with its remedy."""

@@ -1,10 +1,11 @@
 """What runs on a node. It knows nothing of Temporal.
 
-Four folders are processes. No other folder here imports them, and they do not import each other:
+Five folders are processes. No other folder here imports them, and they do not import each other:
 
     agent/      one for each node: takes jobs from `ranksnap run`, and passes steps on to their keepers
     keeper/     one for each job on a node: owns the job, runs the steps, and outlives the agent
     init/       PID 1 inside each job
+    holder/     one for each GPU, during an operation: copies the memory that the ranks own
     probe/      one end of a measurement of the link between two nodes
 
 The rest are libraries. Each imports only those that come after it:
@@ -12,7 +13,7 @@ The rest are libraries. Each imports only those that come after it:
     job_files/  the files that a job needs, and the temporary ones that travel with it
     state/      the messages between `run`, the agent and a keeper, and their folders on the node
     criu/       running CRIU, and reading and editing its images
-    gpu/        the CUDA checkpoint states, the gate and the staging files
+    gpu/        the CUDA checkpoint states, the gate, owned memory and the staging files
     ranks/      the keeper's end of the libraries that are loaded into ranks
     sandbox/    a job's namespaces, /dev/shm and streams, and the messages between a keeper and init
     linux/      /proc, sockets and system calls

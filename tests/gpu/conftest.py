@@ -2,7 +2,7 @@ from typing import NamedTuple
 
 import pytest
 
-from ranksnap.node.gpu import Gpus, Staging
+from ranksnap.node.gpu import Gpus, Staging, host_memory
 from tests.fakes.gpu import FakeGpu
 from tests.gpu.machine import Machine
 from tests.gpu.ranks import Ranks
@@ -31,7 +31,7 @@ def ranks(tmp_path, fake):
 @pytest.fixture
 def staging(ranks, tmp_path):
     yield Staging(ranks.control, tmp_path / "staged")
-    Staging.free(tmp_path / "staged")
+    host_memory.free(tmp_path / "staged")
 
 
 @pytest.fixture
@@ -39,6 +39,20 @@ def gpus(fake, ranks):
     """The fake driver's, in a job that was started with the gate."""
     ranks.gate.expect()
     return Gpus(fake.tools, gate=ranks.gate)
+
+
+@pytest.fixture
+def owner(gpus, ranks):
+    """As `gpus`, in a job whose memory ranksnap owns."""
+    ranks.gate.own_memory()
+    return gpus
+
+
+@pytest.fixture
+def image(tmp_path):
+    """A folder for a copy of owned memory."""
+    yield tmp_path / "gpu-memory"
+    host_memory.free(tmp_path / "gpu-memory")
 
 
 @pytest.fixture(

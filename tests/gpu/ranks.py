@@ -44,6 +44,38 @@ def round_trip(gpus, processes):
     gpus.unlock(processes)
 
 
+def save(gpus, processes, folder, renewing=()):
+    """The first half of a checkpoint of ranks that own their memory. Returns the copy that is under way."""
+    assert gpus.survey(processes).problems == ()
+    (saving := gpus.saving(folder)).prepare(processes, renewing)
+    gpus.lock(processes, 20)
+    gpus.checkpoint(processes, None, saving, renewing)
+    return saving
+
+
+def copy_and_go_on(gpus, processes, folder, renewing=()):
+    saving = save(gpus, processes, folder, renewing)
+    gpus.restore(processes, {}, None, saving)
+    gpus.unlock(processes)
+    saving.close()
+    saving.demand_whole()
+    return saving
+
+
+def through_the_image(gpus, processes, folder, renewing=(), device_map=None, between=lambda: None):
+    """As a --stop and a restore, without CRIU: the memory is freed, and comes back from `folder`."""
+    saving = save(gpus, processes, folder, renewing)
+    saving.close()
+    saving.demand_whole()
+    gpus.forget()
+    between()
+    loading = gpus.loading(folder, device_map or {})
+    gpus.restored(processes)
+    gpus.restore(processes, device_map or {}, None, loading)
+    gpus.unlock(processes)
+    loading.close()
+
+
 class Progress:
     """The step counts that a job's ranks keep in their folder."""
 

@@ -7,7 +7,7 @@ import pytest
 
 from ranksnap.model.errors import NotQuiet, RankLost
 from ranksnap.model.process import Process
-from ranksnap.node.gpu import Staging
+from ranksnap.node.gpu import Staging, host_memory
 from tests.cluster import wait_until
 
 
@@ -91,7 +91,7 @@ def test_staged_memory_is_in_a_file_and_not_in_the_process(node, tmp_path):
             assert not staging.folder.exists()
             ranks.make_progress()
     finally:
-        Staging.free(staging.folder)
+        host_memory.free(staging.folder)
     ranks.finish()
 
 

@@ -1,4 +1,6 @@
 /* Waiting for the GPU would spoil a capture, and any thread may take part in one. So captures end first. */
+#include "captures.h"
+
 #include <pthread.h>
 #include <stdlib.h>
 
@@ -16,6 +18,12 @@ static struct capture {
 static uintptr_t identity(uintptr_t stream)
 {
 	return stream <= STREAM_PER_THREAD ? (uintptr_t)pthread_self() : stream;
+}
+
+bool captures_are_open(void)
+{
+	LOCKED(&lock);
+	return captures;
 }
 
 static void begun(uintptr_t stream)

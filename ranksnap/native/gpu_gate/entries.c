@@ -7,7 +7,19 @@
 struct gate_entry gate_entries[MOST_ENTRIES];
 static atomic_uint entry_count;
 
-static const struct observer *const observers[] = { driver_observers, capture_observers, sharing_observers, NULL };
+static const struct observer *const observers[] = {
+	driver_observers,
+	capture_observers,
+	context_observers,
+	sharing_observers,
+	owning_observers,
+	cumem_observers,
+	multicast_observers,
+	allocation_observers,
+	pointer_observers,
+	ipc_observers,
+	NULL,
+};
 
 /* These give the GPU no work. A thread that polls with them may be what a kernel is waiting for. */
 static const char *const guests[] = {
@@ -36,8 +48,26 @@ static void describe(struct gate_entry *entry, const char *name, void *function)
 		entry->guest |= is_variant(name, *guest);
 	for (const struct observer *const *list = observers; *list; list++)
 		for (const struct observer *observer = *list; observer->name; observer++)
-			if (is_variant(name, observer->name))
+			if (is_variant(name, observer->name)) {
 				entry->target = observer->function;
+				if (*list == sharing_observers)
+					entry->beneath = observer - sharing_observers + 1;
+			}
+}
+
+void *entry_beneath(void)
+{
+	const struct gate_entry *entry = gate_self->entry;
+
+	return entry->beneath ? sharing_observers[entry->beneath - 1].function : entry->function;
+}
+
+void *entry_function(const char *name)
+{
+	void *exported = loaded_function(LIBCUDA, name);
+	const size_t index = ((uintptr_t)exported - (uintptr_t)gate_thunks) / THUNK_BYTES;
+
+	return index < MOST_ENTRIES ? gate_entries[index].function : exported;
 }
 
 /* It needs no lock: two threads that add one function at once make two entries, and either will do. */

@@ -10,9 +10,15 @@
 extern struct gate_entry gate_entries[MOST_ENTRIES];
 extern const char gate_thunks[MOST_ENTRIES][THUNK_BYTES];
 
-extern const struct observer driver_observers[], capture_observers[], sharing_observers[];
+extern const struct observer driver_observers[], capture_observers[], context_observers[], sharing_observers[];
+extern const struct observer owning_observers[], cumem_observers[], multicast_observers[], allocation_observers[],
+	pointer_observers[], ipc_observers[];
 
 /* The thunk for a function of the driver's, which is the same each time. Any other address is returned as it is. */
 void *entry_thunk(const char *name, void *function);
+/* What the driver exports under this name, with no thunk in front of it. NULL if it does not. */
+void *entry_function(const char *name);
+/* For the call that this thread is in: sharing.c's observer, or else the driver's function. */
+void *entry_beneath(void);
 
 #pragma GCC visibility pop

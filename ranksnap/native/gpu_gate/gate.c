@@ -4,13 +4,13 @@
 #include <inttypes.h>
 #include <linux/membarrier.h>
 #include <pthread.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include "loaded.h"
 #include "requests.h"
+#include "table.h"
 
 _Atomic enum mode gate_mode;
 __thread struct thread *gate_self;
@@ -21,6 +21,7 @@ static pthread_key_t key;
 static struct thread *threads;
 static uint64_t calls_of_ended_threads;
 static int props;
+static bool idle, absent;
 static const char *_Atomic fault;
 
 /* A later destructor may call the driver, and the thread is then enrolled again. */
@@ -46,6 +47,7 @@ static void in_child(void)
 	pthread_setspecific(key, NULL);
 	threads = gate_self = NULL;
 	calls_of_ended_threads = props = 0;
+	idle = absent = false;
 	gate_mode = OPEN;
 }
 
@@ -58,12 +60,8 @@ void gate_prepare(void)
 /* On the heap, because a thread can end without its destructor's having run. */
 static void enroll(void)
 {
-	struct thread *self = calloc(1, sizeof(*self));
+	struct thread *self = enough(calloc(1, sizeof(*self)));
 
-	if (!self) {
-		fputs("ranksnap: out of memory at a thread's first CUDA call\n", stderr);
-		abort();
-	}
 	pthread_setspecific(key, self);
 	LOCKED(&lock);
 	self->next = threads;
@@ -166,9 +164,39 @@ bool gate_settle(enum mode mode, int64_t deadline, struct control_text *why)
 	}
 }
 
-void gate_open(void)
+bool gate_open(void)
 {
-	set_mode(OPEN);
+	LOCKED(&lock);
+	if (absent)
+		return false;
+	idle = false;
+	gate_mode = OPEN;
+	pthread_cond_broadcast(&changed);
+	return true;
+}
+
+void gate_note_idle(void)
+{
+	LOCKED(&lock);
+	idle = !fault;
+}
+
+bool gate_is_idle(void)
+{
+	LOCKED(&lock);
+	return idle;
+}
+
+bool gate_begin_absence(void)
+{
+	LOCKED(&lock);
+	return absent = idle;
+}
+
+void gate_end_absence(void)
+{
+	LOCKED(&lock);
+	absent = false;
 }
 
 void gate_fault(const char *reason)

@@ -7,9 +7,11 @@
  *   thunks.c    counts a thread in and out, around a function of any signature
  *   gate.c      decides who may pass, and waits for those inside
  *   captures.c  keeps the gate open while a stream is being captured
- *   idle.c      waits for the work that is on the GPUs
- *   sharing.c   keeps track of memory that is shared with other processes
+ *   contexts.c  knows the contexts, and idle.c waits for their work
+ *   sharing.c   keeps track of shared memory that cannot be carried
  *   requests.c  answers the keeper
+ *
+ * The other files work behind the gate, on the GPU's memory. See owning.h.
  *
  * The invariant: once `gate_settle(CLOSED)` has returned true, and until `gate_open`, no thread but the
  * driver's own is in the driver. A thread marks itself as inside and then reads the mode; the closer
@@ -47,6 +49,7 @@ struct gate_entry {
 	void *function;
 	const char *name; /* NULL in a private table */
 	bool guest;
+	uint8_t beneath; /* one more than the place of sharing.c's observer, if it has one */
 };
 
 struct thread {
@@ -64,7 +67,8 @@ extern __thread struct thread *gate_self __attribute__((tls_model("initial-exec"
 /*
  * An observer stands in for the functions of one name, whatever their suffix (_v2, _ptsz), and runs
  * inside the gate. Before any other call into the driver it takes the variant that was meant from
- * DRIVER(itself). A list of observers ends with an empty one; entries.c names the lists.
+ * DRIVER(itself). A list of observers ends with an empty one; entries.c names the lists, and a later one
+ * takes the place of an earlier. One that takes the place of sharing.c's passes a call on to BENEATH(itself).
  */
 struct observer {
 	const char *name;
@@ -72,6 +76,7 @@ struct observer {
 };
 
 #define DRIVER(observer) ((typeof(&observer))gate_self->entry->function)
+#define BENEATH(observer) ((typeof(&observer))entry_beneath())
 
 /* Once, before the first thunk is given out. */
 void gate_prepare(void);
@@ -86,7 +91,17 @@ void gate_prop_open(int change);
 void gate_warm_up(void);
 /* Enters the mode, and waits for the calls that it would not admit. If time runs out, `why` says for what. */
 bool gate_settle(enum mode mode, int64_t deadline, struct control_text *why);
-void gate_open(void);
+/* Fails while memory is absent. */
+bool gate_open(void);
+
+/*
+ * Memory may be unmapped only during an absence. One can begin only after `gate_note_idle`, which is for a
+ * closed gate behind which the GPU has been seen to be idle, and the gate does not open until it has ended.
+ */
+void gate_note_idle(void);
+bool gate_is_idle(void);
+bool gate_begin_absence(void);
+void gate_end_absence(void);
 
 /* Records that calls or shared memory may go unseen. Such a process is never checkpointed. */
 void gate_fault(const char *reason);

@@ -1,8 +1,12 @@
-/* Waits for the work that the process has given its GPUs. For the control thread only. */
 #pragma once
 
-#include <stdbool.h>
 #include <stdint.h>
 
-/* The gate must be draining. False if there is still work at the deadline. */
-bool idle_await(int64_t deadline);
+enum idleness {
+	BUSY,
+	IDLE,
+	UNCERTAIN, /* the driver would not say */
+};
+
+/* Waits until the GPUs have done the work that they were given before the call. */
+enum idleness idle_await(int64_t deadline) __attribute__((visibility("hidden")));

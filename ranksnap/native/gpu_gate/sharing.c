@@ -1,6 +1,6 @@
 /*
- * Keeps track of GPU memory that is shared between processes, which the driver's checkpoint call loses
- * or hangs on. Memory lives for as long as anything names it: a handle, a mapping or a pointer. All
+ * Keeps track of GPU memory that is shared between processes and is not owned. The driver's checkpoint call
+ * loses it or hangs. Memory lives for as long as anything names it: a handle, a mapping or a pointer. All
  * cuMem memory is followed from its creation, because it may be exported after it has been mapped.
  */
 #include "sharing.h"
@@ -11,9 +11,7 @@
 #include <signal.h>
 #include <stdlib.h>
 
-#include "entries.h"
-
-enum { LOCATION_DEVICE = 1, HANDLE_IS_DESCRIPTOR = 1 };
+#include "calls.h"
 
 /* An exported descriptor looks like any other of the driver's. This marks it and its copies, to no effect. */
 #define EXPORT_MARK SIGSTKFLT
@@ -169,16 +167,12 @@ static int release_object(uintptr_t object)
 	return release(OBJECTS, object, 0);
 }
 
-struct properties {
-	int type, handle_types, location;
-};
-
 static int create(uintptr_t *handle, size_t size, const struct properties *properties, uint64_t flags)
 {
 	const int status = DRIVER(create)(handle, size, properties, flags);
 
 	if (!status)
-		acquired(HANDLES, *handle, PRIVATE, properties->location != LOCATION_DEVICE);
+		acquired(HANDLES, *handle, PRIVATE, properties->location.type != ON_DEVICE);
 	return status;
 }
 
@@ -219,7 +213,7 @@ static int export_from(enum space space, enum kind kind, void *shareable, uintpt
 
 	if (!status)
 		exported(space, key, kind);
-	if (!status && type == HANDLE_IS_DESCRIPTOR)
+	if (!status && type == BY_DESCRIPTOR)
 		fcntl(*(int *)shareable, F_SETSIG, EXPORT_MARK);
 	return status;
 }
@@ -269,10 +263,6 @@ ACQUIRES(create_multicast, HANDLES, MULTICAST)
 ACQUIRES(import_pool, OBJECTS, POOL)
 ACQUIRES(import_pool_pointer, POINTERS, POOL)
 ACQUIRES(import_external, OBJECTS, EXTERNAL)
-
-struct ipc_handle {
-	char bytes[64];
-};
 
 static int import_ipc(uintptr_t *pointer, struct ipc_handle handle, unsigned flags)
 {

@@ -97,6 +97,8 @@ class Agent:
     def _orders(self, stay: Stay, listener: socket.socket, **more: Any) -> Orders:
         # Shorter than a step's deadline, so that the keeper can still say which rank was late.
         seconds = self._settings.step_seconds * 0.6
+        if (launch := more.get("launch")) and launch.own_gpu_memory is None:
+            more["launch"] = launch.replace(own_gpu_memory=self._settings.own_gpu_memory)
         return Orders(stay=stay, listener=listener.fileno(), gpu_call_seconds=seconds, **more)
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:

@@ -17,6 +17,7 @@ from ranksnap.node.agent.criu_logs import criu_log_kept
 from ranksnap.node.agent.footprint import saved_footprint
 from ranksnap.node.agent.relay import Relay
 from ranksnap.node.agent.stage import Stage
+from ranksnap.node.gpu.saving import await_whole
 from ranksnap.node.state.image import Image
 from ranksnap.node.state.job_folder import JobFolder
 from ranksnap.node.state.keeper_protocol import CONFIRM, INSPECT
@@ -44,7 +45,7 @@ class CheckpointSteps(Relay):
                 "--include. Checkpoint it without that, and restore it."
             )
         found, folder = surveyed.footprint, JobFolder.of(call.keeper)
-        size, again = found.memory_bytes + found.gpu.bytes, bool(folder.last_image())
+        size, again = found.memory_bytes + found.gpu.bytes + found.gpu.owned_bytes, bool(folder.last_image())
         tight = await self.store.demand_room(here.node, size, nodes=folder.stay().size, again=again)
         return surveyed.replace(rehearses=True, warnings=surveyed.warnings + tight)
 
@@ -83,6 +84,8 @@ class CheckpointSteps(Relay):
         attempt, image, node = call.attempt, Image.of(call.attempt), self.settings.node
         if order.paused:
             await self._demand_lease(call)
+        if image.read().has_gpu_memory:
+            await asyncio.to_thread(await_whole, image.gpu_memory)
         footprint = await asyncio.to_thread(saved_footprint, paths.tools(), image)
         await asyncio.to_thread(image.pool.empty)
         stay = (folder := JobFolder.of(call.keeper)).stay()

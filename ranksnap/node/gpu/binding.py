@@ -28,6 +28,11 @@ def _call(cuda: ctypes.CDLL, name: str, *arguments: object) -> None:
         sys.exit(f'{name}: "{(text.value or b"error %d" % status).decode()}"')
 
 
+def _state(cuda: ctypes.CDLL, pid: int) -> str:
+    _call(cuda, "cuCheckpointProcessGetState", pid, ctypes.byref(state := ctypes.c_int()))
+    return _STATES[state.value]
+
+
 def _restore_arguments(device_map: str) -> _RestoreArguments:
     pairs = [pair.split("=") for pair in device_map.split(",") if pair]
     packed = b"".join(uuid.UUID(gpu.removeprefix("GPU-")).bytes for pair in pairs for gpu in pair)
@@ -38,6 +43,7 @@ def _main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     what = parser.add_mutually_exclusive_group(required=True)
     what.add_argument("--get-state", action="store_true")
+    what.add_argument("--toggle", action="store_true")
     what.add_argument("--action", choices=("lock", "checkpoint", "restore", "unlock"))
     parser.add_argument("--pid", type=int, required=True)
     parser.add_argument("--timeout", type=int, default=0, help="of a lock, in milliseconds")
@@ -47,16 +53,18 @@ def _main() -> None:
     cuda = ctypes.CDLL("libcuda.so.1")
     _call(cuda, "cuInit", 0)
     if asked.get_state:
-        state = ctypes.c_int()
-        _call(cuda, "cuCheckpointProcessGetState", asked.pid, ctypes.byref(state))
-        print(_STATES[state.value])
+        print(_state(cuda, asked.pid))
         return
-    arguments: ctypes.Structure | ctypes.Array[ctypes.c_uint64] = (ctypes.c_uint64 * 8)()
-    if asked.action == "lock":
-        arguments = _LockArguments(asked.timeout)
-    elif asked.action == "restore":
-        arguments = _restore_arguments(asked.device_map)
-    _call(cuda, f"cuCheckpointProcess{asked.action.title()}", asked.pid, ctypes.byref(arguments))
+    actions = [asked.action]
+    if asked.toggle:
+        actions = ["lock", "checkpoint"] if _state(cuda, asked.pid) == "running" else ["restore", "unlock"]
+    for action in actions:
+        arguments: ctypes.Structure | ctypes.Array[ctypes.c_uint64] = (ctypes.c_uint64 * 8)()
+        if action == "lock":
+            arguments = _LockArguments(asked.timeout)
+        elif action == "restore":
+            arguments = _restore_arguments(asked.device_map)
+        _call(cuda, f"cuCheckpointProcess{action.title()}", asked.pid, ctypes.byref(arguments))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,8 @@ from ranksnap.model.errors import RankLost, Refused, StepError
 from ranksnap.model.gpu import Capture, Gpu, choose_capture, supports
 from ranksnap.model.record import Record
 
-Action = Literal["lock", "checkpoint", "restore", "unlock"]
+Action = Literal["lock", "checkpoint", "restore", "unlock", "toggle"]
+"""`toggle` is the first two in one start of the program, or else the last two."""
 State = Literal["running", "locked", "checkpointed", "failed"]
 
 _STATES: Mapping[str, State] = {s: s for s in ("running", "locked", "checkpointed", "failed")}
@@ -43,11 +44,21 @@ class CallStuck(RankLost):
 class BusyGpu(Gpu):
     users: Mapping[int, int]
     """Bytes in use, by pid."""
+    free: int = 0
+    exclusive: bool = False
+    """It takes one process's context at a time."""
 
 
 class Inventory(Record):
     driver: str | None = None
     gpus: tuple[BusyGpu, ...] = ()
+
+    def obstacle(self, needs: Mapping[str, int]) -> str | None:
+        """Why a further process cannot have so many bytes on each of those GPUs."""
+        for gpu in (gpu for gpu in self.gpus if gpu.uuid in needs):
+            if gpu.exclusive or gpu.free < needs[gpu.uuid]:
+                return f"{gpu.uuid} {'is in exclusive mode' if gpu.exclusive else 'is nearly full'}"
+        return None
 
 
 class Driver:
@@ -78,6 +89,11 @@ class Driver:
     def installed(self) -> bool:
         return self._folder is not None
 
+    @property
+    def environment(self) -> dict[str, str]:
+        """For a program that is to load this driver."""
+        return {"LD_LIBRARY_PATH": str(self._folder), "LC_ALL": "C"}
+
     def inventory(self) -> Inventory:
         if not self.installed:
             return Inventory()
@@ -105,7 +121,7 @@ class Driver:
     def act(
         self, action: Action, pid: int, timeout: float | None = None, device_map: Mapping[str, str] = {}
     ) -> None:
-        arguments = ["--action", action]
+        arguments = ["--toggle"] if action == "toggle" else ["--action", action]
         if timeout is not None and supports(self.version, "lock timeout"):
             arguments += ["--timeout", str(max(1, math.ceil(timeout * 1000)))]  # 0 would mean for ever
         if device_map:
@@ -131,7 +147,7 @@ class Driver:
         try:
             call = subprocess.Popen(
                 command,
-                env={"LD_LIBRARY_PATH": str(self._folder), "LC_ALL": "C"},
+                env=self.environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,

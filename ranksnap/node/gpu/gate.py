@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ranksnap.model.errors import NotQuiet, StepError
+from ranksnap.model.gpu import DRIVER_FLOORS
 from ranksnap.model.process import Process
 from ranksnap.node.ranks.control import Answer, Busy, Channel, printable
 from ranksnap.node.ranks.parallel import on_each
@@ -34,8 +35,17 @@ NCCL_WITHOUT_SHARING = {
     "NCCL_SHM_DISABLE": "1",
 }
 """Only ever suggested: they cost a job its fast paths."""
+_OWNERS_REMEDY = (
+    "ranksnap carries only cuMem and CUDA IPC memory that is shared within the job. Do without the rest, or "
+    "release it in a hook (docs/hooks.md)"
+)
+MULTICAST_IS_HIDDEN = (
+    f"multicast (NVLS) is hidden from jobs, because a driver before {DRIVER_FLOORS['multicast']} cannot "
+    "restore it. NCCL uses P2P instead. Upgrade the driver to get it back"
+)
 _REMEDY = (
-    f"Start the job with {' '.join(map('='.join, NCCL_WITHOUT_SHARING.items()))} (for vLLM, add "
+    "Start the job with the setting own_gpu_memory on, or with "
+    f"{' '.join(map('='.join, NCCL_WITHOUT_SHARING.items()))} (for vLLM, add "
     "--disable-custom-all-reduce --enforce-eager and VLLM_ALLREDUCE_USE_SYMM_MEM=0), or release the memory "
     "in a hook (docs/hooks.md)"
 )
@@ -46,12 +56,27 @@ class Report:
     """What one process's gate has seen."""
 
     process: Process
+    version: int
     calls: int
     """How many calls have passed it."""
     shares: tuple[str, ...]
     """The kinds of memory that the process shares with others now."""
     fault: str | None
     """Why it may have missed something."""
+    owns: bool = False
+    """Whether ranksnap owns its GPU memory."""
+    idle: bool = False
+    """If so: its gate is closed and its GPUs are idle, so it can part with that memory."""
+    missed: tuple[str, ...] = ()
+    """Why some of its memory is left to the driver."""
+    hid_multicast: bool = False
+
+    def warnings(self) -> list[str]:
+        found = [
+            f"ranksnap does not own some of the GPU memory of {self.process}, so the pause is longer: {why}"
+            for why in self.missed
+        ]
+        return [*found, MULTICAST_IS_HIDDEN] if self.hid_multicast else found
 
     def problem(self, hooks_to_come: bool = False) -> str | None:
         if self.fault:
@@ -60,11 +85,13 @@ class Report:
         if not self.shares or hooks_to_come:
             return None
         kinds = ", ".join(_SHARED.get(kind, printable(kind)) for kind in self.shares)
-        return f"{self.process} shares GPU memory ({kinds}), which the driver cannot save. {_REMEDY}"
+        remedy = _OWNERS_REMEDY if self.owns else _REMEDY
+        return f"{self.process} shares GPU memory ({kinds}), which the driver cannot save. {remedy}"
 
 
 class Gate:
     def __init__(self, control: Path) -> None:
+        self.control = control
         self._channel = Channel(control, "gate")
 
     def expect(self) -> None:
@@ -75,6 +102,26 @@ class Gate:
     def expected(self) -> bool:
         """False in a job that an earlier release started."""
         return self._channel.read("expected") is not None
+
+    def own_memory(self) -> None:
+        """Before the job starts. See `native/gpu_gate/owning.h`."""
+        self._channel.write("owns", b"")
+
+    def note_crowded(self, crowded: bool) -> None:
+        """While holders take up GPU memory, a rank that runs out of it waits for them to go."""
+        self._channel.remove("cramped")
+        if crowded:
+            self._channel.write("crowded", b"")
+        else:
+            self._channel.remove("crowded")
+
+    @property
+    def cramped(self) -> bool:
+        """Whether a rank is waiting so."""
+        return self._channel.read("cramped") is not None
+
+    def members(self, processes: Sequence[Process]) -> list[Process]:
+        return self._channel.members(processes)
 
     def survey(self, processes: Sequence[Process]) -> dict[Process, Report]:
         """Holds nothing. A process that has made no call through the gate has no report."""
@@ -120,7 +167,7 @@ def without_gate(process: Process) -> str:
 
 
 def _parse(answer: Answer) -> Report:
-    calls, shares, fault = 0, [], None
+    calls, shares, missed, fault, owns, hid = 0, [], [], None, None, False
     for line in answer.body.splitlines():
         match line.split(" ", 1):
             case ["calls", count] if count.isdecimal() and len(count) <= 20:
@@ -129,6 +176,14 @@ def _parse(answer: Answer) -> Report:
                 shares.append(kind)
             case ["fault", reason]:
                 fault = printable(reason)
+            case ["missed", reason]:
+                missed.append(printable(reason))
+            case ["owns", "running" | "idle" as how]:
+                owns = how
+            case ["hid", "multicast"]:
+                hid = True
             case _:
                 raise StepError(f"{answer.process} answered {line[:80]!r}, which is no report of a gate")
-    return Report(answer.process, calls, tuple(dict.fromkeys(shares))[: len(_SHARED)], fault)
+    shared = tuple(dict.fromkeys(shares))[: len(_SHARED)]
+    owning = bool(owns), owns == "idle", tuple(missed[:4]), hid
+    return Report(answer.process, answer.version, calls, shared, fault, *owning)

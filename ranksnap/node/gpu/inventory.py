@@ -32,7 +32,12 @@ def _describe(nvml: ctypes.CDLL, index: int) -> dict[str, object]:
     _call(nvml, "nvmlDeviceGetHandleByIndex_v2", index, ctypes.byref(device))
     count, usage = ctypes.c_uint(_MOST_PROCESSES), (_Usage * _MOST_PROCESSES)()
     _call(nvml, "nvmlDeviceGetComputeRunningProcesses_v3", device, ctypes.byref(count), usage)
+    memory, mode = (ctypes.c_uint64 * 3)(), ctypes.c_int()
+    nvml.nvmlDeviceGetMemoryInfo(device, memory)  # where it fails, as with MIG, the GPU counts as full
+    nvml.nvmlDeviceGetComputeMode(device, ctypes.byref(mode))
     return {
+        "free": memory[1],
+        "exclusive": mode.value != 0,
         "uuid": _text(nvml, "nvmlDeviceGetUUID", device),
         "name": _text(nvml, "nvmlDeviceGetName", device),
         "users": {u.pid: 0 if u.bytes == _NOT_AVAILABLE else u.bytes for u in usage[: count.value]},

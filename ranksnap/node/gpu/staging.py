@@ -8,7 +8,6 @@ import ctypes
 import mmap
 import os
 import secrets
-import shutil
 import socket
 import struct
 from collections.abc import Iterator, Sequence
@@ -21,13 +20,14 @@ import psutil
 from ranksnap.model.errors import RankLost, StepError
 from ranksnap.model.gpu import GpuUse
 from ranksnap.model.process import Process
+from ranksnap.node.gpu import host_memory
 from ranksnap.node.linux import syscalls
 from ranksnap.node.ranks.control import Channel
 
 _ANSWER_SECONDS = 30.0
 _MOST_THREADS = 8
 _UNLISTED_BYTES = 16 << 20  # the driver saves a little more than NVML lists
-_HUGE_PAGE, _STRIDE = 2 << 20, 64 << 20
+_STRIDE = 64 << 20
 _MADV_POPULATE_WRITE = 23
 
 
@@ -61,11 +61,11 @@ class Staging:
         try:
             if sum(staged.values()) > psutil.virtual_memory().available:
                 raise OSError("the node has too little free memory")
-            _mount(self.folder, sum(sizes.values()))
+            host_memory.mount(self.folder, sum(sizes.values()))
             for process, size in sizes.items():
                 _create(self._file(process), size, staged[process])
         except OSError as error:
-            self.free(self.folder)
+            host_memory.free(self.folder)
             for process in staged:
                 self._note(process, str(error))
 
@@ -77,22 +77,14 @@ class Staging:
             if self._ask(process, "status"):
                 raise StepError(f"the GPU memory of {process} is still in {self.folder}, which is kept")
         self._channel.ask(processes, "finish")
-        self.free(self.folder)
+        host_memory.free(self.folder)
 
     @staticmethod
     def receive(folder: Path, size: int) -> None:
         """Before `size` bytes of files are downloaded into `folder`: the copy to the GPU is then faster."""
         with suppress(OSError):
             if size and size < psutil.virtual_memory().available:
-                _mount(folder, size)
-
-    @staticmethod
-    def free(folder: Path) -> None:
-        """For a folder that no process depends on. Its memory goes once no file is open or mapped."""
-        if folder.is_mount():
-            syscalls.detach(str(folder))
-        with suppress(FileNotFoundError):
-            shutil.rmtree(folder)
+                host_memory.mount(folder, size)
 
     @contextmanager
     def saving(self, process: Process) -> Iterator[None]:
@@ -155,14 +147,6 @@ class Staging:
         self.notes.append(f"the GPU memory of {process} was not staged, so the pause is longer: {reason}")
 
 
-def _mount(folder: Path, size: int) -> None:
-    """A folder in memory for at most `size` bytes, in huge pages. Does nothing if it is mounted already."""
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if not folder.is_mount():
-        flags = syscalls.MS_NOSUID | syscalls.MS_NODEV | syscalls.MS_NOEXEC
-        syscalls.mount("tmpfs", str(folder), flags, f"huge=always,mode=700,size={size + _HUGE_PAGE}")
-
-
 def _create(path: Path, size: int, touched: int) -> None:
     """A file of zeros whose first `touched` bytes have pages. `fallocate` would leave their clearing."""
     with open(path, "xb+") as file:
@@ -179,7 +163,7 @@ def _create(path: Path, size: int, touched: int) -> None:
 
 
 def _round_up(size: int) -> int:
-    return -(-size // _HUGE_PAGE) * _HUGE_PAGE
+    return -(-size // host_memory.HUGE_PAGE) * host_memory.HUGE_PAGE
 
 
 def _threads(ranks: int, pid: int = 0) -> int:

@@ -1,18 +1,23 @@
 """What a node has, and what stands in the way of saving a running job's GPU state."""
 
-from collections.abc import Collection, Iterator, Sequence
+import time
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from ranksnap.model.errors import Refused
 from ranksnap.model.gpu import Gpu, GpuUse
 from ranksnap.model.process import Process
-from ranksnap.node.gpu import traces
+from ranksnap.node.gpu import blocks, traces
 from ranksnap.node.gpu.driver import CallFailed, CallStuck, Driver, Inventory
 from ranksnap.node.gpu.gate import Gate, without_gate
+from ranksnap.node.gpu.memory import Memory
 from ranksnap.node.linux.processes import alive
 from ranksnap.node.ranks.parallel import on_each
 
 _INVENTORY_SECONDS = 60.0
+_PATIENCE_SECONDS = 1.0
 
 
 def local_gpus(tools: Path) -> GpuUse:
@@ -36,6 +41,7 @@ def _inspect(driver: Driver) -> tuple[GpuUse, Inventory]:
 def survey(
     driver: Driver,
     gate: Gate | None,
+    memory: Memory | None,
     candidates: Sequence[Process],
     nccl_ranks: Collection[int],
     with_hooks: Collection[int],
@@ -53,6 +59,10 @@ def survey(
         )
         return node.replace(ranks=tuple(p.job_pid for p in users), problems=refusals)
 
+    # Each question starts a program, which takes seconds on a large node. So a forked worker is not asked.
+    gated = gate.members(candidates) if gate else []
+    listed = {pid for gpu in found.gpus for pid in gpu.users}
+    candidates = [p for p in candidates if p in gated or p.pid in listed or traces.has_driver_thread(p)]
     obstacles = on_each(candidates, lambda process: _obstacles(driver, process))
     ranks = [process for process, reasons in obstacles.items() if reasons is not None]
     if not ranks:
@@ -72,18 +82,52 @@ def survey(
     for p in ranks:
         if p in reports and (problem := reports[p].problem(hooks_to_come=p.job_pid in with_hooks)):
             problems.append(problem)
-        elif p.job_pid not in with_hooks and (memory := traces.unsavable_memory(p)):
+        elif p.job_pid not in with_hooks and (kind := traces.unsavable_memory(p)):
             remedy = "Do without, or release it in a hook (docs/hooks.md)"
-            problems.append(f"{p} has {memory}, which the driver cannot save. {remedy}")
+            problems.append(f"{p} has {kind}, which the driver cannot save. {remedy}")
     problems += _shared_gpus(found, [p for p in ranks if p.job_pid in nccl_ranks])
+    warnings += dict.fromkeys(warning for report in reports.values() for warning in report.warnings())
+    if older := [p for p, report in reports.items() if report.version < 2]:
+        warnings.append(
+            f"ranksnap does not own the GPU memory of {older[0]}, since an earlier release started it. "
+            "The pause is longer until the job is started afresh"
+        )
+    owned = _owned(memory, reachable, with_hooks) if memory else _Owned(0, {}, [])
+    problems += owned.problems
     used = {p.job_pid: sum(gpu.users.get(p.pid, 0) for gpu in found.gpus) for p in ranks}
+    used = {pid: max(size - owned.counted.get(pid, 0), 0) for pid, size in used.items()}
     return node.replace(
         ranks=tuple(used),
         bytes=sum(used.values()),
         rank_bytes=used,
+        owned_bytes=owned.size,
         problems=tuple(problems),
         warnings=tuple(warnings),
     )
+
+
+class _Owned(NamedTuple):
+    size: int
+    counted: Mapping[int, int]
+    """How much of it the driver lists for each `job_pid`."""
+    problems: list[str]
+
+
+def _owned(memory: Memory, ranks: Sequence[Process], with_hooks: Collection[int]) -> _Owned:
+    """Memory that is on its way from one rank to another looks wrong for a moment."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        with memory.listed(ranks) as groups:
+            problems = [f"{p} {why}" for p, why in blocks.problems(groups) if p.job_pid not in with_hooks]
+        if not problems or time.monotonic() > deadline:
+            break
+        time.sleep(0.1)
+    counted: Counter[int] = Counter()
+    for item in (same[0] for same in groups if same[0].kind == "device"):
+        if "created" in item.flags and "borrowed" not in item.flags:
+            counted[item.process.job_pid] += item.size
+    size = sum(same[0].size for same in groups if same[0].kind != "multicast")
+    return _Owned(size, counted, list(dict.fromkeys(problems)))
 
 
 def _obstacles(driver: Driver, process: Process) -> list[str] | None:

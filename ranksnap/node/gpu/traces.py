@@ -27,9 +27,13 @@ def unsavable_memory(process: Process) -> str | None:
     return "CUDA IPC handles" if any(m.name.startswith("/dev/shm/cuda.shm.") for m in mapped) else None
 
 
-def holds_a_gpu(process: Process) -> bool:
-    """A checkpointed process has closed the devices, and a forked child has none of the driver's threads."""
+def has_driver_thread(process: Process) -> bool:
+    """A process has one from `cuInit` on. Its forked children, such as a data loader's workers, have none."""
     pid = process.pid
-    return any(link.startswith("/dev/nvidia") for _, link in processes.descriptors(pid)) and any(
-        processes.read(pid, f"task/{tid}/comm").startswith(b"cuda") for tid in processes.threads(pid)
-    )
+    return any(processes.read(pid, f"task/{tid}/comm").startswith(b"cuda") for tid in processes.threads(pid))
+
+
+def holds_a_gpu(process: Process) -> bool:
+    """A checkpointed process has closed the devices."""
+    opened = (link for _, link in processes.descriptors(process.pid))
+    return any(link.startswith("/dev/nvidia") for link in opened) and has_driver_thread(process)

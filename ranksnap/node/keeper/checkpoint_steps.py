@@ -46,6 +46,7 @@ class CheckpointSteps(KeeperSteps):
         self._lost: list[Process] = []
         self._verbs_ranks = 0
         self._pin = ExitStack()
+        self._saving = job.gpus.saving(self._image.gpu_memory, lambda: lease.is_open(attempt))
         self._table: IdTable | None = None
         """This node's new RDMA keys."""
         self._tables = IdTables()
@@ -76,7 +77,7 @@ class CheckpointSteps(KeeperSteps):
         switches = rdma_switches.warnings(ranks) if self._stay.size > 1 else ()
         timers = nccl_timers.warnings([rank for rank in ranks if rank.job_pid in with_nccl])
         warnings = (*of_files, *gpu.warnings, *rdma.warnings, *switches, *timers)
-        note = f"{found.memory_bytes + gpu.bytes >> 20:,} MiB of memory"
+        note = f"{found.memory_bytes + gpu.bytes + gpu.owned_bytes >> 20:,} MiB of memory"
         return Surveyed(footprint=self._footprint, warnings=warnings, note=note)
 
     @steps.STAGE.in_keeper
@@ -85,9 +86,11 @@ class CheckpointSteps(KeeperSteps):
         if not self._footprint.gpu.ranks:
             return Done(skipped=True, note=_NO_CUDA)
         self._image.create()
-        staging = self._job.staging(self._image)
-        staging.prepare(self._job.processes(), self._footprint.gpu)
-        return Done(warnings=tuple(staging.notes))
+        staging, ranks = self._job.staging(self._image), self._job.processes()
+        staging.prepare(ranks, self._footprint.gpu)
+        if self._footprint.gpu.owned_bytes:
+            self._saving.prepare(ranks, self._job.verbs.members(ranks))
+        return Done(warnings=(*staging.notes, *self._saving.notes))
 
     @steps.QUIESCE.in_keeper
     def quiesce(self, cut: steps.CutRound) -> Quiesced:
@@ -113,6 +116,7 @@ class CheckpointSteps(KeeperSteps):
 
     def _unlock(self) -> None:
         self._lost += processes.dead(self._locked)
+        self._saving.finish()
         self._job.unlock(self.attempt.limits.gpu_lock_seconds)
 
     @steps.UNLOCK.in_keeper
@@ -163,14 +167,18 @@ class CheckpointSteps(KeeperSteps):
         if drained.seal_only:
             return Done(note="sealed RDMA")
         job.verbs.deregister_gpu_memory(ranks)
-        saved = job.gpus.checkpoint(ranks, staging)
+        told = len(self._saving.notes)
+        saved = job.gpus.checkpoint(ranks, staging, self._saving, self._drained)
         self._freeze()
         if not saved:
             return Done(skipped=True, note=_NO_CUDA)
-        return Done(gpus=self._gpus(), note=self._describe("saved", ranks), warnings=tuple(staging.notes))
+        warnings = (*staging.notes, *self._saving.notes[told:])
+        return Done(gpus=self._gpus(), note=self._describe("saved", ranks), warnings=warnings)
 
     def unpin(self) -> None:
         self._pin.close()
+        self._saving.outlive_job()
+        self._job.gpus.forget()
 
     def _freeze(self) -> None:
         """A barrier ahead of the TCP lock, so that the lock misses no connection and drops no data.
@@ -192,7 +200,7 @@ class CheckpointSteps(KeeperSteps):
     def _cuda_restore(self, staging: Staging, exchange: bool) -> None:
         self._thaw()
         ranks = self._job.processes()
-        self._job.gpus.restore(ranks, {}, staging)
+        self._job.gpus.restore(ranks, {}, staging, self._saving)
         self._pin.close()
         if exchange:
             self._register()
@@ -234,6 +242,7 @@ class CheckpointSteps(KeeperSteps):
         if waiting := tcp.unaccepted(sockets):
             raise NotQuiet(f"a connection to {waiting[0]} is waiting to be accepted, and would be lost")
         saved = SavedJob(
+            version=2 if self._saving.copying else 1,
             footprint=self._footprint,
             launch=job.launch,
             caller=job.caller.remote(),
@@ -271,6 +280,7 @@ class CheckpointSteps(KeeperSteps):
         self._lease.unwind()
         self._lease.finish()
         self._demand_all_alive()
+        self._saving.demand_whole()
         return Revived(pause_seconds=self._lease.pause_seconds, gpus=self._gpus())
 
     def _revived(self) -> Revived:

@@ -19,6 +19,8 @@ def start_command(job: Workload) -> None:
     libraries = shm.furnish(job.namespaces.root, job.tools)
     if any(library.name == gpu.GATE_LIBRARY for library in libraries):
         job.gate.expect()
+        if job.launch.own_gpu_memory:
+            job.gate.own_memory()
     env = JOB_DEFAULTS | job.launch.env
     # Go listens with Multipath TCP, which CRIU cannot save. A later entry wins, so the user's own do.
     env["GODEBUG"] = ",".join(filter(None, ["multipathtcp=0", env.get("GODEBUG")]))

@@ -10,6 +10,8 @@ from ranksnap.model.errors import StepError
 from ranksnap.model.process import Process
 from ranksnap.model.steps import Done, IdTables, Nothing, Placement, Revived
 from ranksnap.node.criu.images import CriuImages
+from ranksnap.node.gpu import Loading
+from ranksnap.node.gpu.transfer import Transfer
 from ranksnap.node.job_files import reopened
 from ranksnap.node.keeper import file_steps
 from ranksnap.node.keeper.launch import start_command
@@ -29,6 +31,7 @@ class RestoreSteps(KeeperSteps):
         self._images: CriuImages
         self._finish_repairs: Callable[[], None] = lambda: None
         self._gpu_map: dict[str, str] = {}
+        self._loading: Loading | None = None
         self._held: list[Process] = []
         """The processes that cannot have come to their own end before the release."""
 
@@ -44,6 +47,8 @@ class RestoreSteps(KeeperSteps):
         job, image = self._job, self._image
         self._saved, self._gpu_map = image.read(), placement.gpu_map
         self._settle_in()
+        if self._saved.has_gpu_memory:
+            self._loading = job.gpus.loading(image.gpu_memory, self._gpu_map, self._saved.footprint.gpu.bytes)
         warnings = file_steps.restore(job, self.attempt, placement.image.footprint)
         if self._saved.footprint.files_only:
             return Done(note="files only")
@@ -56,6 +61,11 @@ class RestoreSteps(KeeperSteps):
         closed = len(placement.outside)
         note = f"closed {closed} connections that led outside the job" if closed else ""
         return Done(note=note, warnings=warnings)
+
+    def unpin(self) -> None:
+        if self._loading:
+            self._loading.close()
+        self._job.gpus.forget()
 
     def _settle_in(self) -> None:
         self._job.belong_to(self._saved.launch, self._saved.caller)
@@ -79,7 +89,8 @@ class RestoreSteps(KeeperSteps):
         self._held = [rank for rank in ranks if job.stopped or rank.job_pid in saved.footprint.gpu.ranks]
         self._held = list(dict.fromkeys(self._held + job.verbs.members(ranks)))
         if saved.footprint.gpu.ranks:
-            job.gpus.restore(ranks, self._gpu_map, job.staging(self._image))
+            job.gpus.restored([rank for rank in ranks if rank.job_pid in saved.footprint.gpu.ranks])
+            job.gpus.restore(ranks, self._gpu_map, job.staging(self._image), self._loading or Transfer())
         return Revived(table=job.verbs.rebuild(ranks), gpus=self._gpus())
 
     def _demand_rights(self, pids: list[int]) -> None:

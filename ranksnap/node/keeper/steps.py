@@ -22,4 +22,4 @@ class KeeperSteps:
         return ()
 
     def unpin(self) -> None:
-        """Once the ranks are gone, nothing depends on their staging files."""
+        """Once the ranks are gone, nothing depends on their staging files, and their GPU memory is freed."""

@@ -114,6 +114,11 @@ def kcmp(first: int, second: int, kind: int, index: int = 0, other: int = 0) -> 
     return not _named("kcmp", first, second, kind, index, other)
 
 
+def file_order(pid: int, fd: int, other: int) -> int:
+    """As `cmp`, in an order of the kernel's. 0 if they are copies of one descriptor."""
+    return (0, -1, 1)[_named("kcmp", pid, pid, 0, fd, other)]
+
+
 def timerfd_settime(fd: int, flags: int, value_ns: int, interval_ns: int) -> None:
     times = struct.pack("4l", *divmod(interval_ns, 10**9), *divmod(value_ns, 10**9))
     _named("timerfd_settime", fd, flags, times, None)

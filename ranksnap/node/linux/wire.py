@@ -17,7 +17,7 @@ REHEARSAL = 4
 HEADER = struct.Struct("!BI")
 """The frame's kind, and the length of what follows."""
 MAX_FRAME = 256 << 20
-_MAX_FDS = 32
+MOST_FDS = 32
 
 
 class Frame(NamedTuple):
@@ -60,7 +60,7 @@ def offer_json(sock: socket.socket, message: object) -> None:
 def receive(sock: socket.socket, limit: int = MAX_FRAME, *, with_fds: bool = False) -> Frame | None:
     """The next frame, or None once the other end is gone."""
     try:
-        start, fds, _, _ = socket.recv_fds(sock, HEADER.size, _MAX_FDS if with_fds else 0)
+        start, fds, _, _ = socket.recv_fds(sock, HEADER.size, MOST_FDS if with_fds else 0)
         for fd in fds:
             os.set_inheritable(fd, False)
         kind, size = HEADER.unpack(start + _read(sock, HEADER.size - len(start)))

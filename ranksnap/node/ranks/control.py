@@ -27,6 +27,8 @@ _MAX_THREADS = 256
 class Answer:
     process: Process
     body: str
+    version: int = 1
+    """The library's."""
 
 
 class Busy(NotQuiet):
@@ -48,8 +50,7 @@ class Channel:
         self.write("hold", b"")
 
     def open_gate(self) -> None:
-        with suppress(FileNotFoundError), self._opened() as folder:
-            os.unlink(f"{self._kind}.hold", dir_fd=folder)
+        self.remove("hold")
 
     def members(self, processes: Sequence[Process]) -> list[Process]:
         """Those that have a socket. It may be stale, which only `ask` finds out."""
@@ -117,6 +118,19 @@ class Channel:
                 raise FileNotFoundError(suffix)
             yield f"/proc/self/fd/{entry}"
 
+    def remove(self, suffix: str) -> None:
+        with suppress(FileNotFoundError), self._opened() as folder:
+            os.unlink(f"{self._kind}.{suffix}", dir_fd=folder)
+
+    @contextmanager
+    def connected(self, process: Process, kind: int) -> Iterator[socket.socket]:
+        """For a library that has a protocol of its own."""
+        with socket.socket(socket.AF_UNIX, kind) as connection:
+            connection.settimeout(self.answer_seconds)
+            with self._pinned(str(process.job_pid), stat.S_ISSOCK) as path:
+                connection.connect(path)
+            yield connection
+
     def _exchange(self, process: Process, request: bytes, deadline: float) -> bytes:
         def allow_the_rest() -> None:
             left = deadline - time.monotonic()
@@ -156,7 +170,7 @@ class Channel:
         match header.split(" "):
             case [protocol, status, version] if protocol == _PROTOCOL and version[:9].isdecimal():
                 if status == "ok":
-                    return Answer(process, text)
+                    return Answer(process, text, int(version[:9]))
                 if status == "unknown":
                     raise StepError(f"{library} (version {version[:9]}) is too old for '{verb}'")
                 if status == "busy":

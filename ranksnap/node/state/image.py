@@ -14,7 +14,7 @@ from ranksnap.model.errors import StepError
 from ranksnap.model.host import Footprint, TcpSocket
 from ranksnap.model.record import Record
 from ranksnap.node.criu.pool import Pool
-from ranksnap.node.gpu import Staging
+from ranksnap.node.gpu import host_memory
 from ranksnap.node.linux.caller import Caller
 from ranksnap.node.linux.syscalls import closing
 from ranksnap.node.state.keeper_protocol import Launch
@@ -23,7 +23,8 @@ from ranksnap.node.state.keeper_protocol import Launch
 class SavedJob(Record):
     """What a restore needs that CRIU does not save."""
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 1
+    """2 if the image has `gpu_memory`, so that a release which would ignore that refuses it."""
     footprint: Footprint
     launch: Launch
     caller: Caller
@@ -39,6 +40,10 @@ class SavedJob(Record):
     closing: tuple[TcpSocket, ...] = ()
     """The node's connections that belonged to no process any more, and so could not be saved."""
 
+    @property
+    def has_gpu_memory(self) -> bool:
+        return self.version >= 2
+
 
 class Image:
     def __init__(self, folder: Path, attempt: int | None = None) -> None:
@@ -47,6 +52,9 @@ class Image:
         """An operation's attempts share the folder. One that has been overtaken must not remove it."""
         self.criu = folder / "criu"
         self.gpu = folder / "gpu"
+        """What the driver saves."""
+        self.gpu_memory = folder / "gpu-memory"
+        """What the ranks own."""
         self.pool = Pool(folder / "pool", self.criu)
         self.shm = folder / "shm.tar"
         self.included = folder / "included.tar"
@@ -96,7 +104,8 @@ class Image:
         """Leaves a pinned image alone. The agent comes back to it when it tidies up."""
         with suppress(FileNotFoundError, BlockingIOError), self._locked(fcntl.LOCK_EX | fcntl.LOCK_NB):
             if all(map(self._outranks, self._claims())):
-                Staging.free(self.gpu)
+                host_memory.free(self.gpu)
+                host_memory.free(self.gpu_memory)
                 self.pool.free()
                 shutil.rmtree(self.folder, ignore_errors=True)
         if not self.folder.exists():

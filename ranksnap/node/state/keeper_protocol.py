@@ -37,6 +37,8 @@ class Launch(Record):
     includes: tuple[Annotated[str, Field(pattern=r"^/[^\x00]")], ...] = ()
     index: int | None = Field(default=None, ge=0)
     periodic: Periodic | None = None
+    own_gpu_memory: bool | None = None
+    """By default, as the agent's setting says."""
     restore_wait: float | None = Field(default=None, gt=0, le=86_400)
     """Set by `--restore`: for how many seconds it waits for the services and for the other nodes."""
     others: tuple[Name, ...] = ()

@@ -23,6 +23,7 @@ class LaunchRequest(TypedDict):
     includes: list[str]
     index: int | None
     others: Sequence[str]
+    own_gpu_memory: str | None
     restore_wait: float | None
     periodic: dict[Literal["seconds", "keep"], int | None] | None
 

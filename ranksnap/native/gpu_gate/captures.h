@@ -1,0 +1,6 @@
+#pragma once
+
+#include <stdbool.h>
+
+/* Whether any stream of the process is being captured. A wait for the GPU would then spoil the capture. */
+bool captures_are_open(void) __attribute__((visibility("hidden")));

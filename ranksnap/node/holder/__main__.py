@@ -1,0 +1,88 @@
+"""Carries out the keeper's orders, one after another, until the keeper hangs up or one fails.
+
+An order names a method of `Holder` and gives its arguments. A keeper may be of an earlier release than the
+holder that it starts, so an order never changes its meaning.
+"""
+
+import os
+import socket
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ranksnap.node.holder import buffers
+from ranksnap.node.holder.arena import PAGE, Arena, Block
+from ranksnap.node.holder.cuda import Cuda, CudaError
+from ranksnap.node.holder.pinned_file import SEGMENT, PinnedFile
+from ranksnap.node.linux import wire
+
+_Blocks = Sequence[tuple[int, int | None]]
+
+
+class Holder:
+    def __init__(self, stem: str, threads: int) -> None:
+        self._cuda = Cuda()
+        self._arena = Arena(self._cuda)
+        self._pages, self._map = f"{stem}.pages", Path(f"{stem}.map")
+        self._threads = min(threads, len(os.sched_getaffinity(0)))
+        self._pinned: PinnedFile | None = None
+        self._has_data = b""
+        self.given: list[int] = []
+        """The descriptors that came with the order."""
+        self.giving: list[int] = []
+        """Those that go with the answer."""
+
+    def take(self, blocks: _Blocks) -> None:
+        self._arena.take([Block(*block) for block in blocks], self.given)
+
+    def scan(self) -> int:
+        """Of all that it has taken: the bytes that need saving."""
+        self._arena.map()
+        self._has_data = self._arena.find_data()
+        return self._has_data.count(1) * PAGE
+
+    def pin(self, size: int) -> None:
+        """Without this, the file is written through buffers, and needs no memory."""
+        self._pinned = self._pinned or PinnedFile(self._cuda, self._pages, self._threads)
+        self._pinned.grow(size)
+
+    def save(self) -> None:
+        if self._pinned:
+            self._pinned.fill(self._arena.pieces(self._has_data, SEGMENT))
+        else:
+            pieces = self._arena.pieces(self._has_data, buffers.BUFFER)
+            buffers.save(self._cuda, self._pages, pieces, self._threads)
+        self._map.write_bytes(self._has_data)
+
+    def create(self, blocks: _Blocks) -> None:
+        self.giving = [self._arena.create(Block(*block)) for block in blocks]
+
+    def load(self) -> None:
+        """Fills all that it has created."""
+        self._arena.map()
+        self._arena.clear()
+        pieces = self._arena.pieces(self._map.read_bytes(), buffers.BUFFER)
+        buffers.load(self._cuda, self._pages, pieces, self._threads)
+
+    def let_go(self) -> None:
+        self._arena.let_go()
+
+
+def main() -> None:
+    keeper = socket.socket(fileno=sys.stdin.fileno())
+    with suppress(ConnectionError):
+        try:
+            holder = Holder(sys.argv[1], int(sys.argv[2]))
+            while frame := wire.receive(keeper, with_fds=True):
+                (verb, *arguments), holder.given = frame.json(), frame.fds
+                wire.send_json(keeper, {"result": getattr(holder, verb)(*arguments)}, holder.giving)
+                while holder.giving:
+                    os.close(holder.giving.pop())
+        except (CudaError, OSError, ValueError) as error:
+            wire.send_json(keeper, {"error": str(error)})
+    os._exit(0)  # the driver's own farewell would only hold the GPU's memory for longer
+
+
+if __name__ == "__main__":
+    main()
