@@ -31,6 +31,8 @@ class GpuUse(Record):
     """The `job_pid` of each process that has initialised CUDA."""
     gpus: tuple[Gpu, ...] = ()
     """All that the node has, in the driver's order: a device map must name every one."""
+    buses: Mapping[str, int] = {}
+    """Their PCI bus ids, by UUID: the domain, and then 8 bits of bus, 5 of device and 3 of function."""
     driver: str | None = None
     bytes: int = 0
     """GPU memory that the driver saves, which a checkpoint moves into the ranks' host memory."""

@@ -79,6 +79,8 @@ def _build() -> Path:
         _compile("cc", scratch, "cuda-checkpoint", ["cuda_checkpoint.c"], "libcuda.so.1")
         _compile("cc", scratch, "libnccl.so.2", ["nccl.c"], *_SHARED, "libcuda.so.1")
         _compile("cc", scratch, "libframework.so", ["framework.c"], *_SHARED, "libnccl.so.2")
+        hidden = ("-fvisibility=hidden", "-s", "libcuda.so.1")
+        _compile("cc", scratch, "libstatic.so", ["framework.c", "nccl.c"], *_SHARED, *hidden)
         staged = shutil.copytree(scratch, built.with_name(Path(scratch).name))
     Path(staged).chmod(0o755)
     try:

@@ -5,6 +5,8 @@
 #include <stdlib.h>
 
 #include "entries.h"
+#include "graphs.h"
+#include "launches.h"
 
 enum { STREAM_PER_THREAD = 2, WRONG_THREAD = 908 };
 
@@ -38,6 +40,7 @@ static void begun(uintptr_t stream)
 	*capture = (struct capture){ identity(stream), captures };
 	captures = capture;
 	gate_prop_open(1);
+	launches_note_captures(1);
 }
 
 static void ended(uintptr_t stream)
@@ -50,18 +53,30 @@ static void ended(uintptr_t stream)
 	if ((capture = *link)) {
 		*link = capture->next;
 		gate_prop_open(-1);
+		launches_note_captures(-1);
 	}
 	pthread_mutex_unlock(&lock);
 	free(capture);
 }
 
-/* The variants have up to six arguments, all in registers. */
+/* The variants have up to six arguments, all in registers. A rank that is held at the NCCL cut begins none. */
 static int begin_capture(uintptr_t stream, uintptr_t b, uintptr_t c, uintptr_t d, uintptr_t e, uintptr_t f)
 {
-	const int status = DRIVER(begin_capture)(stream, b, c, d, e, f);
+	const struct launch nothing = { .stream = (void *)stream };
+	int status;
+
+	launch_begin(&nothing);
+	if (!(status = DRIVER(begin_capture)(stream, b, c, d, e, f)))
+		begun(stream);
+	return launch_end(&nothing, status);
+}
+
+static int begin_new_graph(uintptr_t stream, uintptr_t mode)
+{
+	const int status = begin_capture(stream, mode, 0, 0, 0, 0);
 
 	if (!status)
-		begun(stream);
+		graphs_begin((void *)stream);
 	return status;
 }
 
@@ -84,7 +99,7 @@ static int destroy_stream(uintptr_t stream)
 }
 
 const struct observer capture_observers[] = {
-	{ "cuStreamBeginCapture", begin_capture },
+	{ "cuStreamBeginCapture", begin_new_graph },
 	{ "cuStreamBeginCaptureToGraph", begin_capture },
 	{ "cuStreamEndCapture", end_capture },
 	{ "cuStreamDestroy", destroy_stream },

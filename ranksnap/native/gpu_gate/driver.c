@@ -11,6 +11,7 @@
 #include <string.h>
 
 #include "entries.h"
+#include "identity.h"
 #include "loaded.h"
 
 #define LARGEST_TABLE 65536
@@ -125,6 +126,8 @@ void __gmon_start__(void)
 	static pthread_once_t once = PTHREAD_ONCE_INIT;
 	const void *caller = __builtin_return_address(0);
 
+	if (is_in_library(caller, LIBNVML) && control_folder())
+		replace_exports(caller, identity_nvml_export);
 	if (!is_in_library(caller, LIBCUDA) || !control_folder())
 		return;
 	pthread_once(&once, prepare);

@@ -10,6 +10,9 @@ static atomic_uint entry_count;
 static const struct observer *const observers[] = {
 	driver_observers,
 	capture_observers,
+	kernel_observers,
+	graph_observers,
+	identity_observers,
 	context_observers,
 	sharing_observers,
 	owning_observers,

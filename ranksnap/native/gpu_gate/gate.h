@@ -10,6 +10,8 @@
  *   contexts.c  knows the contexts, and idle.c waits for their work
  *   sharing.c   keeps track of shared memory that cannot be carried
  *   requests.c  answers the keeper
+ *   launches.c  takes NCCL's work to the cut, where graphs.c or kernels.c has found it
+ *   identity.c  lets a process know its GPUs by the same ids after a move
  *
  * The other files work behind the gate, on the GPU's memory. See owning.h.
  *

@@ -44,6 +44,7 @@ class CallStuck(RankLost):
 class BusyGpu(Gpu):
     users: Mapping[int, int]
     """Bytes in use, by pid."""
+    bus: int | None = None
     free: int = 0
     exclusive: bool = False
     """It takes one process's context at a time."""

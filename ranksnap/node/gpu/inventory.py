@@ -5,6 +5,7 @@ A program of its own, so that the keeper holds no descriptor of the driver's tha
 
 import ctypes
 import json
+import re
 import sys
 
 _MOST_PROCESSES = 1024
@@ -27,6 +28,14 @@ def _text(nvml: ctypes.CDLL, name: str, *arguments: object) -> str:
     return text.value.decode()
 
 
+def _bus(nvml: ctypes.CDLL, device: ctypes.c_void_p) -> int | None:
+    info = ctypes.create_string_buffer(68)
+    if nvml.nvmlDeviceGetPciInfo_v3(device, info):
+        return None
+    domain, bus, slot, function = (int(part, 16) for part in re.findall(rb"\w+", info.raw[36:])[:4])
+    return domain << 16 | bus << 8 | slot << 3 | function
+
+
 def _describe(nvml: ctypes.CDLL, index: int) -> dict[str, object]:
     device = ctypes.c_void_p()
     _call(nvml, "nvmlDeviceGetHandleByIndex_v2", index, ctypes.byref(device))
@@ -39,6 +48,7 @@ def _describe(nvml: ctypes.CDLL, index: int) -> dict[str, object]:
         "free": memory[1],
         "exclusive": mode.value != 0,
         "uuid": _text(nvml, "nvmlDeviceGetUUID", device),
+        "bus": _bus(nvml, device),
         "name": _text(nvml, "nvmlDeviceGetName", device),
         "users": {u.pid: 0 if u.bytes == _NOT_AVAILABLE else u.bytes for u in usage[: count.value]},
     }

@@ -32,8 +32,9 @@ def _inspect(driver: Driver) -> tuple[GpuUse, Inventory]:
         problem = f"the NVIDIA driver does not answer ({error}). Check it with nvidia-smi"
         return GpuUse(problems=(problem,)), Inventory()
     gpus = tuple(Gpu(uuid=gpu.uuid, name=gpu.name) for gpu in found.gpus)
+    buses = {gpu.uuid: gpu.bus for gpu in found.gpus if gpu.bus is not None}
     try:
-        return GpuUse(gpus=gpus, driver=found.driver, capture=driver.capture()), found
+        return GpuUse(gpus=gpus, buses=buses, driver=found.driver, capture=driver.capture()), found
     except Refused as error:
         return GpuUse(gpus=gpus, driver=found.driver, problems=(str(error),)), found
 

@@ -7,10 +7,11 @@ from contextlib import suppress
 from ranksnap.model import steps
 from ranksnap.model.attempt import Attempt
 from ranksnap.model.errors import StepError
+from ranksnap.model.gpu import GpuUse
 from ranksnap.model.process import Process
 from ranksnap.model.steps import Done, IdTables, Nothing, Placement, Revived
 from ranksnap.node.criu.images import CriuImages
-from ranksnap.node.gpu import Loading
+from ranksnap.node.gpu import Loading, local_gpus, moves
 from ranksnap.node.gpu.transfer import Transfer
 from ranksnap.node.job_files import reopened
 from ranksnap.node.keeper import file_steps
@@ -32,6 +33,7 @@ class RestoreSteps(KeeperSteps):
         self._finish_repairs: Callable[[], None] = lambda: None
         self._gpu_map: dict[str, str] = {}
         self._loading: Loading | None = None
+        self._here: GpuUse
         self._held: list[Process] = []
         """The processes that cannot have come to their own end before the release."""
 
@@ -52,6 +54,8 @@ class RestoreSteps(KeeperSteps):
         warnings = file_steps.restore(job, self.attempt, placement.image.footprint)
         if self._saved.footprint.files_only:
             return Done(note="files only")
+        if self._gpu_map:
+            self._here = local_gpus(job.tools)
         self._images = images = CriuImages(job.tools, image.criu)
         images.prepare(placement.addresses, set(placement.outside), job.namespaces.root)
         shm.load(job.namespaces.root, image.shm)
@@ -83,6 +87,9 @@ class RestoreSteps(KeeperSteps):
         self._finish_repairs = self._images.repair(ranks)
         for rank in ranks:
             self._pin(rank.pid)
+        if self._gpu_map:
+            control = shm.seen_from(job.namespaces.root, shm.CONTROL)
+            moves.record(control, saved.footprint.gpu, self._here, self._gpu_map)
         # The driver and the verbs library work on the ranks' own threads. Other jobs stay stopped.
         if saved.footprint.gpu.ranks or saved.verbs_ranks:
             job.proceed()

@@ -187,6 +187,10 @@ void await_context(struct context *context);
 bool any_work(void);
 void forget_streams(void);
 
+/* graphs.c */
+int graph_begin(void *stream);
+int graph_end(void *stream, void **graph, bool spoilt);
+
 /* saving.c */
 int save_memory(void);
 int restore_memory(const struct request *request);

@@ -1,4 +1,5 @@
-/* Reaches NCCL as PyTorch does: from a library that links it and that Python loads with RTLD_LOCAL. */
+/* Reaches NCCL as PyTorch does: from a library that links it and that Python loads with RTLD_LOCAL.
+ * It is also built with NCCL inside it, hidden and stripped. */
 #include <stddef.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -15,6 +16,10 @@ int ncclRecv(void *, size_t, int, int, void *, void *);
 int ncclGroupStart(void);
 int ncclGroupEnd(void);
 
+#pragma GCC visibility push(default)
+
+void *stream;
+
 int join(void **comm, const char *path, int rank, int size)
 {
 	struct unique_id id = { "" };
@@ -26,11 +31,11 @@ int split(void **comm, void *parent, int new_rank) { return ncclCommSplit(parent
 
 int destroy(void *comm) { return ncclCommDestroy(comm); }
 
-int all_reduce(void *comm, uint64_t *value) { return ncclAllReduce(value, value, 1, UINT64, SUM, comm, NULL); }
+int all_reduce(void *comm, uint64_t *value) { return ncclAllReduce(value, value, 1, UINT64, SUM, comm, stream); }
 
-int send_to(void *comm, int peer) { return ncclSend(&peer, 1, UINT64, peer, comm, NULL); }
+int send_to(void *comm, int peer) { return ncclSend(&peer, 1, UINT64, peer, comm, stream); }
 
-int receive_from(void *comm, int peer) { return ncclRecv(&peer, 1, UINT64, peer, comm, NULL); }
+int receive_from(void *comm, int peer) { return ncclRecv(&peer, 1, UINT64, peer, comm, stream); }
 
 int exchange(void *comm, int to, int from)
 {

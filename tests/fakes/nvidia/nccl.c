@@ -24,7 +24,7 @@ struct operation {
 	const uint64_t *in;
 	uint64_t *out, number;
 };
-struct group { int count; struct operation operations[GROUP]; };
+struct group { void *stream; int count, captured; struct operation operations[GROUP]; };
 
 static __thread struct group *open_group;
 static __thread int depth;
@@ -61,7 +61,26 @@ static void run(void *argument)
 			*o->out += m->values[o->number % 2][rank];
 		}
 	}
-	free(group);
+	if (!group->captured)
+		free(group);
+}
+
+int cuLibraryGetKernel(void **kernel, void (*library)(void *), const char *name);
+int cuKernelGetFunction(void **function, void *kernel);
+int cuStreamGetCaptureInfo_v2(void *stream, int *state, void *id, void *graph);
+int cuLaunchKernelEx(const void *configuration, void *function, void **arguments, void **extra);
+
+static int launch(struct group *group)
+{
+	const struct { unsigned shape[7]; void *stream; } configuration = { .stream = group->stream };
+	static void *kernel, *function;
+
+	if (!function) {
+		cuLibraryGetKernel(&kernel, run, "_Z21ncclDevKernel_Generic24ncclDevKernelArgsStorageILm4096EE");
+		cuKernelGetFunction(&function, kernel);
+	}
+	cuStreamGetCaptureInfo_v2(group->stream, &group->captured, NULL, NULL);
+	return cuLaunchKernelEx(&configuration, function, (void *[]){ &group }, NULL);
 }
 
 int ncclGroupStart(void)
@@ -71,12 +90,13 @@ int ncclGroupStart(void)
 	return OK;
 }
 
-int ncclGroupEnd(void) { return --depth ? OK : cuLaunchHostFunc(NULL, run, open_group); }
+int ncclGroupEnd(void) { return --depth ? OK : launch(open_group); }
 
 /* Through the exported names, which a preloaded library sees, as some of NCCL's own calls go. */
-static int enqueue(struct operation operation)
+static int enqueue(struct operation operation, void *stream)
 {
 	ncclGroupStart();
+	open_group->stream = stream;
 	open_group->operations[open_group->count++] = operation;
 	return ncclGroupEnd();
 }
@@ -116,23 +136,23 @@ int ncclCommUserRank(const struct comm *comm, int *rank) { return *rank = comm->
 
 int ncclAllReduce(const void *in, void *out, size_t count, int type, int op, struct comm *comm, void *stream)
 {
-	if (count != 1 || type != 5 || op || stream)
+	if (count != 1 || type != 5 || op)
 		return 4;
-	return enqueue((struct operation){ .kind = REDUCE, .comm = comm, .in = in, .out = out });
+	return enqueue((struct operation){ .kind = REDUCE, .comm = comm, .in = in, .out = out }, stream);
 }
 
 int ncclSend(const void *in, size_t count, int type, int peer, struct comm *comm, void *stream)
 {
-	if (!in || count != 1 || type != 5 || stream)
+	if (!in || count != 1 || type != 5)
 		return 4;
-	return enqueue((struct operation){ .kind = SEND, .comm = comm, .peer = peer });
+	return enqueue((struct operation){ .kind = SEND, .comm = comm, .peer = peer }, stream);
 }
 
 int ncclRecv(void *out, size_t count, int type, int peer, struct comm *comm, void *stream)
 {
-	if (!out || count != 1 || type != 5 || stream)
+	if (!out || count != 1 || type != 5)
 		return 4;
-	return enqueue((struct operation){ .kind = RECEIVE, .comm = comm, .peer = peer });
+	return enqueue((struct operation){ .kind = RECEIVE, .comm = comm, .peer = peer }, stream);
 }
 
 static _Atomic uint64_t proxy_steps;

@@ -258,9 +258,9 @@ ENTRY(cuCtxRecordEvent, struct context *context, struct event *event)
 	return OK;
 }
 
-ENTRY(cuStreamBeginCapture_v2, struct stream *stream) { return captured = stream, spoilt = false, OK; }
+ENTRY(cuStreamBeginCapture_v2, struct stream *stream) { return captured = stream, spoilt = false, graph_begin(stream); }
 
-ENTRY(cuStreamEndCapture, void) { return captured = NULL, spoilt ? CAPTURE_INVALIDATED : OK; }
+ENTRY(cuStreamEndCapture, struct stream *stream, void **graph) { return captured = NULL, graph_end(stream, graph, spoilt); }
 
 ENTRY(cuStreamIsCapturing, struct stream *stream, int *status) { return *status = captured && stream == captured, OK; }
 
