@@ -121,8 +121,8 @@ class Job(Progress):
         self._machine.cluster.ranksnap(*run, env=environment, cwd=self.folder)
         self.make_progress()
 
-    def start_each(self, arguments) -> None:
-        command = shlex.join(map(str, [sys.executable, *arguments]))
+    def start_each(self, arguments, program=sys.executable) -> None:
+        command = shlex.join(map(str, [program, *arguments]))
         starts = "".join(f"RANK={rank} {command} & p{rank}=$!; " for rank in self.ranks)
         self.start(starts + " && ".join(f"wait $p{rank}" for rank in self.ranks))
 

@@ -4,6 +4,7 @@ A rule is a function of such a program, which runs it by name. It reports every 
 """
 
 import ctypes
+import functools
 import os
 import struct
 import subprocess
@@ -139,14 +140,18 @@ again:
 """
 
 
+@functools.cache
+def _kernel(name, context):
+    return make(
+        "cuModuleGetFunction", make("cuModuleLoadData", _COPY_BYTES if name == b"copy_bytes" else name), name
+    )
+
+
 def launch(name, *arguments, blocks=1):
     """Waits for it too. Only the fake driver has kernels other than `copy_bytes`."""
-    module = make("cuModuleLoadData", _COPY_BYTES if name == b"copy_bytes" else name)
     values = [c_uint64(value) for value in arguments]
     pointers = (c_uint64 * len(values))(*map(ctypes.addressof, values))
-    call(
-        "cuLaunchKernel", make("cuModuleGetFunction", module, name), blocks, 1, 1, 1, 1, 1, 0, 0, pointers, 0
-    )
+    call("cuLaunchKernel", _kernel(name, make("cuCtxGetCurrent")), blocks, 1, 1, 1, 1, 1, 0, 0, pointers, 0)
     call("cuCtxSynchronize")
 
 
