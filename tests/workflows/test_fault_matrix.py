@@ -4,12 +4,15 @@ Each fault is arranged so that no race is left, and so each case has one right o
 """
 
 import itertools
+import signal
 from contextlib import nullcontext
 
 import pytest
 
+from ranksnap.node.linux import processes
 from tests.cluster import wait_until
 from tests.exchange import stalled
+from tests.fakes.gpu import GPUS, HOLDER
 from tests.workflows.rig import Independent
 from tests.workflows.temporal_view import Workflow
 
@@ -164,3 +167,59 @@ def assert_others_released(rig, job, result, operation, step):
     else:
         assert rig.gpu.states() == ["running"]
         job.finish_alone()
+
+
+def kill_holders(rig):
+    holders = wait_until(rig.gpu.holders, "a holder")
+    processes.send_signal(holders, signal.SIGKILL)
+    wait_until(lambda: not set(holders) & set(rig.gpu.holders()), "the holders' end")
+    rig.gpu.clear()
+    rig.release()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("step", ["quiesce", "drain"])
+def test_holders_that_die_before_their_copy_are_replaced(rig, step):
+    job = rig.start()
+    id = rig.hold(job, step, stop=True)
+    kill_holders(rig)
+    assert (result := job.outcome(id)).state == "succeeded", result.error
+    assert "a holder has died" in str(result.warnings)
+    job.do("restore")
+    rig.assert_unharmed(job)
+
+
+@pytest.mark.parametrize(
+    ("stop", "step"),
+    [
+        (True, "dump"),
+        pytest.param(True, "cuda-checkpoint", marks=pytest.mark.full),
+        pytest.param(False, "dump", marks=pytest.mark.full),
+        pytest.param(False, "resume", marks=pytest.mark.full),
+    ],
+)
+def test_holders_that_die_in_mid_copy_cost_only_the_checkpoint(rig, stop, step):
+    job = rig.start()
+    id = rig.hold(job, "drain", stop=stop)
+    rig.gpu.inject("copy", HOLDER, "hang")
+    reached = rig.trap(step, "hold")
+    (rig.traps / "n2.drain").unlink()
+    wait_until(lambda: reached.exists() and rig.gpu.reached("copy", HOLDER), f"a copy beside {step}")
+    kill_holders(rig)
+    assert (result := job.outcome(id)).state == "rolled_back" and "holder" in result.error, result.error
+    rig.assert_unharmed(job)
+
+
+@pytest.mark.full
+def test_holders_that_die_in_a_restore_leave_nothing_on_the_gpu(rig):
+    job = rig.start()
+    job.do("checkpoint", stop=True)
+    assert not any(map(rig.gpu.used_bytes, GPUS[:2]))
+    rig.gpu.inject("copy", HOLDER, "hang")
+    id = job.begin("restore")
+    wait_until(lambda: len(rig.gpu.holders()) == 2 and rig.gpu.reached("copy", HOLDER), "the copies")
+    kill_holders(rig)
+    assert (result := job.outcome(id)).state == "rolled_back" and "holder" in result.error, result.error
+    assert not any(map(rig.gpu.used_bytes, GPUS[:2]))
+    job.do("restore")
+    rig.assert_unharmed(job)

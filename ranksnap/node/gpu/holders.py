@@ -64,6 +64,10 @@ class Holder:
             raise StepError(f"{self._name} failed: {error}")
         return frame
 
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
     def kill(self) -> None:
         self._process.kill()
         self._socket.shutdown(socket.SHUT_RDWR)
@@ -97,7 +101,8 @@ class Holders:
 
     @property
     def gpus(self) -> list[str]:
-        return list(self._all)
+        """Those whose holder is alive."""
+        return [gpu for gpu, holder in self._all.copy().items() if holder.alive]
 
     def start(self, gpus: Sequence[str]) -> None:
         """`gpus` are in the order of their files."""

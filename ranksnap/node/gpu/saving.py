@@ -56,6 +56,7 @@ class Saving(Transfer):
 
     def prepare(self, processes: Sequence[Process], renewing: Collection[Process]) -> None:
         """While the job runs: starts the holders, and has them make room for the pages that hold data."""
+        host_memory.free(self._folder)
         found = self._driver.inventory()
         try:
             if (needs := self._look(processes, renewing, found)) is not None:
@@ -141,7 +142,8 @@ class Saving(Transfer):
         index = self._memory.index
         with self._deciding:
             self._begun.set()
-        if self._holders.gpus != index.gpus:
+        if self._early and self._holders.gpus != index.gpus:
+            self._note("a holder has died, or the job has begun to use another GPU")
             self._leave()
         if not self._early:
             self._holders.await_exit()
