@@ -1,14 +1,15 @@
 """One node's image as it lies in the store, for a reader that treats some of its files apart."""
 
 import asyncio
-from collections.abc import Callable, Collection
+import mmap
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from ranksnap.storage import _download
 from ranksnap.storage._index import Index
 from ranksnap.storage._objects import Objects
 from ranksnap.storage._retries import patience
-from ranksnap.storage._stream import Stream
+from ranksnap.storage._stream import Part, Stream
 
 
 class StoredImage:
@@ -32,3 +33,23 @@ class StoredImage:
     async def stream(self, names: Collection[str]) -> Stream:
         """Nothing is read until the stream is given a sink."""
         return await asyncio.to_thread(lambda: Stream(self._objects, self._index.only(names)))
+
+    async def verify(self, names: Collection[str], progress: Callable[[int], None]) -> None:
+        """Reads every byte of these files, and keeps none."""
+        stream, loop = await self.stream(names), asyncio.get_running_loop()
+        await stream.into(_Drain(stream, lambda: loop.call_soon_threadsafe(progress, stream.done)))
+        progress(stream.done)
+
+
+class _Drain:
+    def __init__(self, stream: Stream, on_take: Callable[[], object]) -> None:
+        self._stream, self._on_take = stream, on_take
+
+    def buffer(self, lane: int) -> memoryview:
+        return memoryview(mmap.mmap(-1, self._stream.buffer_bytes, flags=mmap.MAP_PRIVATE))
+
+    def take(self, lane: int, parts: Sequence[Part]) -> None:
+        self._on_take()
+
+    def interrupt(self) -> None:
+        """No `take` ever waits."""

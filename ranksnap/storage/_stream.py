@@ -55,7 +55,8 @@ class Stream:
         self._holes = sum(size for _, size in index.files) - int(index.extents["length"].sum())
         self._tallies = [_Tally() for _ in range(self.lanes)]
         self._requests: set[asyncio.Task[memoryview | None]] = set()
-        self._stopped = False
+        self.stopped = False
+        """It has failed or was cancelled, which `into` is about to raise."""
 
     @property
     def done(self) -> int:
@@ -84,7 +85,7 @@ class Stream:
         try:
             await _tasks.together(map(lane, range(self.lanes)))
         except BaseException as error:
-            self._stopped = True
+            self.stopped = True
             sink.interrupt()
             for request in self._requests:
                 request.cancel()
@@ -95,7 +96,7 @@ class Stream:
             await asyncio.to_thread(pool.shutdown)
 
     async def _request(self, key: str, start: int, end: int) -> memoryview | None:
-        if self._stopped:
+        if self.stopped:
             raise asyncio.CancelledError
         with patience():
             request = asyncio.create_task(self._objects.get_range(key, start, end))
@@ -106,7 +107,7 @@ class Stream:
     def _work(self, lane: int, remaining: Iterator[Extents], sink: Sink, fetch: "_Fetch") -> None:
         tally, buffer = self._tallies[lane], sink.buffer(lane)
         for extents in remaining:
-            if self._stopped:
+            if self.stopped:
                 return
             began = time.monotonic()
             for parts, last in self._filled(buffer, [Extent(*fields) for fields in extents.tolist()], fetch):

@@ -17,6 +17,7 @@ BENCHES = {
     "cpu": "cpu_pause",
     "rehearsal": "rehearsal",
     "storage": "storage",
+    "stream": "stream",
     "savings": "savings",
     "incremental": "incremental",
     "verbs": "verbs_instructions",

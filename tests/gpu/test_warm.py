@@ -36,6 +36,12 @@ def test_a_kept_image_is_restored_with_no_chunk_from_the_store_and_only_on_its_n
         swapped = job.do("restore", node_map={"n1": "n2", "n2": "n1"})
         assert not any("warm" in step.note for step in swapped.steps)
         job.advance()
+        job.do("kill")
+
+        again = job.do("restore", node_map={"n1": "n2", "n2": "n1"})
+        notes = [step.note for step in again.steps if step.step == "fetch"]
+        assert notes == ["the image was kept warm, but for its GPU memory"] * 2
+        job.advance()
         job.finish()
     finally:
         rig.cluster.down()

@@ -87,7 +87,7 @@ class Agent:
             return
         if placement.remote:
             self._demand_remote_launch()
-        details = self.waiting.hand_over(stay).orders() if placement.attended else {}
+        details = self.waiting.run_of(stay.keeper).orders() if placement.attended else {}
         folder.claim()
         folder.write_stay(stay)
         with keepers.listen(folder) as listener:

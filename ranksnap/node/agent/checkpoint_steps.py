@@ -90,9 +90,16 @@ class CheckpointSteps(Relay):
         await asyncio.to_thread(image.pool.empty)
         stay = (folder := JobFolder.of(call.keeper)).stay()
         like = folder.last_image() if stay.size > _MOST_SEARCHERS else None
+        pages = image.pages_among(str(file.relative_to(image.folder)) for file in image.gpu_memory.glob("*"))
         async with self.progress() as progress:
             tree = await self.store.upload(
-                attempt.operation, image.folder, progress, job=attempt.job, node=node, like=like
+                attempt.operation,
+                image.folder,
+                progress,
+                job=attempt.job,
+                node=node,
+                like=like,
+                streamed=pages,
             )
         if order.paused:
             await self._demand_lease(call)

@@ -1,21 +1,37 @@
-"""The agent's part in a restore, and in a verify: all that comes before there is a keeper."""
+"""The agent's part in a restore, and in a verify: all that needs the store, or comes before a keeper."""
 
 import asyncio
+from collections import Counter
+from collections.abc import Awaitable
+from functools import cached_property
+from pathlib import Path
 
 from ranksnap.model import steps
 from ranksnap.model.attempt import Call
-from ranksnap.model.errors import Refused
+from ranksnap.model.batches import TRANSFER_TRIES
+from ranksnap.model.errors import RanksnapError, Refused
 from ranksnap.model.manifest import NodeImage
 from ranksnap.model.steps import Done, Nothing, Placement, Presence, Revived
 from ranksnap.node.agent import host, keepers, warm
+from ranksnap.node.agent.feed import HolderGone
+from ranksnap.node.agent.filling import Filling
 from ranksnap.node.agent.relay import Relay
 from ranksnap.node.gpu import Staging
 from ranksnap.node.state.image import Image
 from ranksnap.node.state.job_folder import JobFolder, Stay
-from ranksnap.node.state.keeper_protocol import RENEW
+from ranksnap.node.state.keeper_protocol import AWAIT_FILL, FILL, RENEW, FillOrder
+from ranksnap.storage import StoredImage
+
+_TAIL = 1 / 40
+"""Of a step's deadline: `fetch` leaves that much of the stream to `restore`, which is not tried again."""
 
 
 class RestoreSteps(Relay):
+    @cached_property
+    def _fillings(self) -> dict[str, Filling]:
+        """By keeper."""
+        return {}
+
     @steps.CHECK_GONE.in_agent
     async def check_gone(self, call: Call, nothing: Nothing) -> Presence:
         try:
@@ -39,36 +55,100 @@ class RestoreSteps(Relay):
 
     @steps.FETCH.in_agent
     async def fetch(self, call: Call, placement: Placement) -> Done:
-        attempt, saved, image = call.attempt, placement.image, Image.of(call.attempt)
-        kept = False
-        if not JobFolder.of(call.keeper).path.exists():  # a repeat must not undo the keeper's edits
-            kept = await self._download(saved, image)
-        stay = Stay(
-            job=attempt.job,
-            node=self.settings.node,
-            keeper=call.keeper,
-            user=saved.footprint.user,
-            size=placement.size,
-            index=saved.index,
-        )
-        self.agent.expect_restore(stay, attempt, placement)
+        image, kept = Image.of(call.attempt), False
+        stored = await self.store.image(placement.image.tree)
+        streamed = image.pages_among(stored.files)
+        if not JobFolder.of(call.keeper).path.exists():
+            kept = await self._make_ready(placement.image, image, sum(stored.files[n] for n in streamed))
+        if all((image.folder / name).exists() for name in streamed):
+            streamed = set()
+        try:
+            await self._bring(call, placement, stored, streamed, kept)
+        except HolderGone:
+            await self.step(AWAIT_FILL, call, Nothing())
+            raise
+        self._expect(call, placement)
+        if image.fetching.exists():
+            if placement.attended:
+                self.agent.waiting.hand_over(call.keeper)
+            image.fetching.unlink()
         done = await self.step(steps.FETCH, call, placement)
-        notes = ("the image was kept warm" if kept else "", done.note)
-        return done.replace(note="; ".join(filter(None, notes)))
+        warmth = "the image was kept warm" + (", but for its GPU memory" if streamed else "")
+        return done.replace(note="; ".join(filter(None, (warmth if kept else "", done.note))))
 
-    async def _download(self, saved: NodeImage, image: Image) -> bool:
-        """Whether the node still had it. Staging files that never left its memory are not read again."""
+    async def _make_ready(self, saved: NodeImage, image: Image, streamed_bytes: int) -> bool:
+        """Whether the node still had the image."""
         if not (kept := await asyncio.to_thread(warm.take, saved.tree, image)):
             image.create()
-            Staging.receive(image.gpu, saved.tree.size if saved.footprint.gpu.ranks else 0)
-        trusted = image.gpu.name if kept and image.gpu.is_mount() else None
-        async with self.progress() as progress:
-            await self.store.download(saved.tree, image.folder, progress, trusted=trusted)
+            Staging.receive(image.gpu, saved.tree.size - streamed_bytes if saved.footprint.gpu.ranks else 0)
+        image.fetching.touch()
         return kept
+
+    async def _bring(
+        self, call: Call, placement: Placement, stored: StoredImage, streamed: set[str], kept: bool
+    ) -> None:
+        """The holders take longest to start, so the little that they need comes first."""
+        image, done = Image.of(call.attempt), Counter[str]()
+        filling: Filling | None = None
+        first = {name for name in stored.files if name.startswith(f"{image.gpu_memory.name}/")}
+        # What has never left the node's memory is not read again.
+        trusted = [folder.name for folder in (image.gpu, image.gpu_memory) if kept and folder.is_mount()]
+
+        async def download(part: str, names: set[str]) -> None:
+            def note(count: int) -> None:
+                done[part] = count
+                watch()
+
+            if image.fetching.exists():  # a repeat must not undo the keeper's edits
+                await stored.download(names, image.folder, note, trusted)
+
+        def watch() -> None:
+            progress(done.total() + (filling.done if filling else 0))
+            if filling:
+                filling.check()
+                if placement.attended and image.fetching.exists():
+                    self.agent.waiting.run_of(call.keeper)
+
+        async with self.progress() as progress:
+            if first:
+                await download("first", first - streamed)
+                filling = self._filling(call, placement, stored if streamed else None)
+            await download("rest", stored.files.keys() - first)
+            if filling:
+                await filling.near_end(call.attempt.limits.step_seconds * _TAIL, watch)
+
+    def _filling(self, call: Call, placement: Placement, source: StoredImage | None) -> Filling:
+        """A repeat joins the one that is under way, and replaces one that has failed."""
+        if (filling := self._fillings.get(call.keeper)) and not filling.failed:
+            return filling
+
+        def start(feed: Path | None) -> Awaitable[Done]:
+            remainder = placement.image.footprint.gpu.bytes
+            return self.step(FILL, call, FillOrder(gpu_map=placement.gpu_map, remainder=remainder, feed=feed))
+
+        self._expect(call, placement)
+        self._fillings[call.keeper] = filling = Filling(start, source, JobFolder.of(call.keeper).path)
+        # The workflow may end without reaching this node again.
+        limit = call.attempt.limits.transfer_seconds * (TRANSFER_TRIES + 1)
+        asyncio.get_running_loop().call_later(limit, self._fillings.pop, call.keeper, None)
+        return filling
+
+    def _expect(self, call: Call, placement: Placement) -> None:
+        stay = Stay(
+            job=call.attempt.job,
+            node=self.settings.node,
+            keeper=call.keeper,
+            user=placement.image.footprint.user,
+            size=placement.size,
+            index=placement.image.index,
+        )
+        self.agent.expect_restore(stay, call.attempt, placement)
 
     @steps.DISCARD.in_agent
     async def discard(self, call: Call, _: steps.IdTables) -> Revived:
         """The undo of a whole restore. Claiming the folder keeps a late `fetch` from starting a keeper."""
+        if filling := self._fillings.pop(call.keeper, None):
+            filling.cancel()
         if not JobFolder.of(call.keeper).claim():
             await self.dismiss(call, steps.Dismissal(reason="killed"))
         await asyncio.to_thread(Image.of(call.attempt).remove)
@@ -76,12 +156,25 @@ class RestoreSteps(Relay):
 
     @steps.RESTORE.in_agent
     async def restore(self, call: Call, nothing: Nothing) -> Revived:
-        return await self.with_criu(steps.RESTORE, call, nothing)
+        filling = self._fillings.get(call.keeper)
+        try:
+            revived = await self.with_criu(steps.RESTORE, call, nothing)
+        except RanksnapError:
+            if filling:
+                await filling.raise_own_failure()
+            raise
+        self._fillings.pop(call.keeper, None)
+        return revived
 
     @steps.READ_IMAGE.in_agent
     async def read_image(self, call: Call, placement: Placement) -> Done:
         """Takes every byte from the store, whatever the node has kept."""
         (image := Image.of(call.attempt)).create()
+        stored = await self.store.image(placement.image.tree)
+        pages = image.pages_among(stored.files)  # which a rehearsal does not need
+        rest = stored.files.keys() - pages
         async with self.progress() as progress:
-            await self.store.download(placement.image.tree, image.folder, progress)
+            await stored.download(rest, image.folder, progress)
+            before = sum(stored.files[name] for name in rest)
+            await stored.verify(pages, lambda done: progress(before + done))
         return Done(note=f"{placement.image.tree.size:,} bytes")

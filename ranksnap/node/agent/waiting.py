@@ -12,7 +12,6 @@ from ranksnap.model.triggers import Arrival, Choice, Gathering
 from ranksnap.node.agent.uplink import Uplink
 from ranksnap.node.linux import wire
 from ranksnap.node.linux.caller import Caller
-from ranksnap.node.state.job_folder import Stay
 from ranksnap.node.state.keeper_protocol import Launch
 from ranksnap.node.state.run_protocol import Waiting
 
@@ -44,12 +43,17 @@ class WaitingRuns:
     def caller(self, keeper: str) -> Caller | None:
         return run.caller if (run := self._runs.get(keeper)) else None
 
-    def hand_over(self, stay: Stay) -> Run:
-        if not (run := self._runs.pop(stay.keeper, None)):
+    def run_of(self, keeper: str) -> Run:
+        if not (run := self._runs.get(keeper)):
             raise StepError("its `ranksnap run` has gone")
+        return run
+
+    def hand_over(self, keeper: str) -> None:
+        """Until then a signal calls the restore off, even if its keeper has been started."""
+        run = self.run_of(keeper)
+        del self._runs[keeper]
         asyncio.get_running_loop().remove_reader(run.connection)
         run.tell(None, waiting=False)
-        return run
 
     async def resume(self, run: Run, member: Member) -> bool:
         """True once the job has been restored, and False if the command is to start afresh."""

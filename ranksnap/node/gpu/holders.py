@@ -55,6 +55,11 @@ class Holder:
             if len(fds) < len(batch):
                 raise StepError("the job's keeper has too many open files. Raise the agent's `ulimit -Hn`")
 
+    def feed(self, agent: socket.socket) -> bool:
+        """Fills its memory from the agent, and says whether all of it came."""
+        with agent:
+            return bool(self._exchange(["feed"], [agent.fileno()]).json()["result"])
+
     def _exchange(self, order: list[object], fds: Sequence[int]) -> wire.Frame:
         with suppress(ConnectionError):  # it may have said why
             wire.send_json(self._socket, order, fds)

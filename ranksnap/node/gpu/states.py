@@ -62,9 +62,12 @@ class Gpus:
         assert self._gate and self.memory
         return Saving(self._driver, self._gate, self.memory, folder, self._seconds, wanted)
 
-    def loading(self, folder: Path, device_map: Mapping[str, str], remainder: int = 0) -> Loading:
+    def loading(
+        self, folder: Path, device_map: Mapping[str, str], remainder: int = 0, feed: Path | None = None
+    ) -> Loading:
         assert self._gate and self.memory
-        return Loading(self._driver, self._gate, self.memory, folder, device_map, remainder, self._seconds)
+        terms = device_map, remainder, self._seconds, feed
+        return Loading(self._driver, self._gate, self.memory, folder, *terms)
 
     def lock(self, processes: Sequence[Process], timeout: float) -> tuple[int, ...]:
         """Returns the `job_pid` of each that is held. After an error some may be: call `unlock`."""

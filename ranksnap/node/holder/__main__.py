@@ -7,12 +7,12 @@ holder that it starts, so an order never changes its meaning.
 import os
 import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ranksnap.node.holder import buffers
-from ranksnap.node.holder.arena import PAGE, Arena, Block
+from ranksnap.node.holder import buffers, feed
+from ranksnap.node.holder.arena import PAGE, Arena, Block, Piece
 from ranksnap.node.holder.cuda import Cuda, CudaError
 from ranksnap.node.holder.pinned_file import SEGMENT, PinnedFile
 from ranksnap.node.linux import wire
@@ -21,7 +21,8 @@ _Blocks = Sequence[tuple[int, int | None]]
 
 
 class Holder:
-    def __init__(self, stem: str, threads: int) -> None:
+    def __init__(self, keeper: socket.socket, stem: str, threads: int) -> None:
+        self._keeper = keeper
         self._cuda = Cuda()
         self._arena = Arena(self._cuda)
         self._pages, self._map = f"{stem}.pages", Path(f"{stem}.map")
@@ -60,10 +61,18 @@ class Holder:
 
     def load(self) -> None:
         """Fills all that it has created."""
+        buffers.load(self._cuda, self._pages, self._to_fill(buffers.BUFFER), self._threads)
+
+    def feed(self) -> bool:
+        """As `load`, from the socket that it is given. False if that broke off."""
+        self._fed = feed.Pages(self._cuda, self._to_fill(sys.maxsize))  # which keeps its ring mapped
+        with socket.socket(fileno=self.given[0]) as agent:
+            return feed.take(agent, self._keeper, self._fed)
+
+    def _to_fill(self, stride: int) -> Iterator[Piece]:
         self._arena.map()
         self._arena.clear()
-        pieces = self._arena.pieces(self._map.read_bytes(), buffers.BUFFER)
-        buffers.load(self._cuda, self._pages, pieces, self._threads)
+        return self._arena.pieces(self._map.read_bytes(), stride)
 
     def let_go(self) -> None:
         self._arena.let_go()
@@ -73,7 +82,7 @@ def main() -> None:
     keeper = socket.socket(fileno=sys.stdin.fileno())
     with suppress(ConnectionError):
         try:
-            holder = Holder(sys.argv[1], int(sys.argv[2]))
+            holder = Holder(keeper, sys.argv[1], int(sys.argv[2]))
             while frame := wire.receive(keeper, with_fds=True):
                 (verb, *arguments), holder.given = frame.json(), frame.fds
                 wire.send_json(keeper, {"result": getattr(holder, verb)(*arguments)}, holder.giving)

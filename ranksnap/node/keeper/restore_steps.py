@@ -23,6 +23,7 @@ from ranksnap.node.linux import processes, tcp
 from ranksnap.node.sandbox import shm
 from ranksnap.node.state.image import SavedJob
 from ranksnap.node.state.job_folder import Stay
+from ranksnap.node.state.keeper_protocol import AWAIT_FILL, FILL, FillOrder
 
 
 class RestoreSteps(KeeperSteps):
@@ -34,6 +35,7 @@ class RestoreSteps(KeeperSteps):
         self._gpu_map: dict[str, str] = {}
         self._loading: Loading | None = None
         self._here: GpuUse
+        self._restoring = False
         self._held: list[Process] = []
         """The processes that cannot have come to their own end before the release."""
 
@@ -44,13 +46,29 @@ class RestoreSteps(KeeperSteps):
     def _discard(self) -> None:
         self._job.end("killed")
 
+    @FILL.in_keeper
+    def fill(self, order: FillOrder) -> Done:
+        if self._restoring:
+            raise StepError("the order to fill the GPUs came too late: the restore has begun")
+        self.unpin()
+        folder = self._image.gpu_memory
+        self._loading = self._job.gpus.loading(folder, order.gpu_map, order.remainder, order.feed)
+        return Done()
+
+    @AWAIT_FILL.in_keeper
+    def await_fill(self, _: Nothing) -> Done:
+        """For an agent whose feed has broken, and which wants the reason."""
+        if self._loading:
+            self._loading.finish()
+        return Done()
+
     @steps.FETCH.in_keeper
     def prepare(self, placement: Placement) -> Done:
         job, image = self._job, self._image
         self._saved, self._gpu_map = image.read(), placement.gpu_map
         self._settle_in()
-        if self._saved.has_gpu_memory:
-            self._loading = job.gpus.loading(image.gpu_memory, self._gpu_map, self._saved.footprint.gpu.bytes)
+        if self._saved.has_gpu_memory and not self._loading:  # an earlier release's agent sends no `fill`
+            self.fill(FillOrder(gpu_map=self._gpu_map, remainder=self._saved.footprint.gpu.bytes, feed=None))
         warnings = file_steps.restore(job, self.attempt, placement.image.footprint)
         if self._saved.footprint.files_only:
             return Done(note="files only")
@@ -76,7 +94,7 @@ class RestoreSteps(KeeperSteps):
 
     @steps.RESTORE.in_keeper
     def restore(self, _: Nothing) -> Revived:
-        job, saved = self._job, self._saved
+        job, saved, self._restoring = self._job, self._saved, True
         if saved.footprint.files_only:
             return Revived(skipped=True, note="the command starts afresh")
         streams = job.streams.replacing(saved.streams)

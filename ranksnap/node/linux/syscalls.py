@@ -30,7 +30,7 @@ NO_MOUNTS, NO_MAGIC_LINKS, NO_LINKS, IN_ROOT = 0x1, 0x2, 0x4, 0x10
 """How `open_at` may resolve a path."""
 
 _AT_EMPTY_PATH, _AT_RECURSIVE, _MOUNT_ATTR_NOSYMFOLLOW = 0x1000, 0x8000, 0x200000
-_FSCONFIG_CREATE, _NO_REPLACE, _STATFS_SIZE = 6, 1, 256
+_FSCONFIG_SET_STRING, _FSCONFIG_CREATE, _NO_REPLACE, _STATFS_SIZE = 1, 6, 1, 256
 _HANDLE_HEADER, _LONGEST_HANDLE = struct.Struct("=Ii"), 128
 _CAPABILITIES_HEADER, _CAPABILITY_SETS = struct.pack("=Ii", 0x20080522, 0), struct.Struct("=6I")
 _BY_NUMBER = {
@@ -90,9 +90,11 @@ def follow_links(target: str, allowed: bool) -> None:
     _named("mount_setattr", AT_FDCWD, target, _AT_RECURSIVE, attributes, len(attributes))
 
 
-def mount_nowhere(kind: str) -> int:
+def mount_nowhere(kind: str, **options: str) -> int:
     """The root of a new mount that no path leads to, and that goes with the descriptor."""
     with closing(_named("fsopen", kind, 1)) as context:
+        for name, value in options.items():
+            _named("fsconfig", context, _FSCONFIG_SET_STRING, name, value, 0)
         _named("fsconfig", context, _FSCONFIG_CREATE, 0, 0, 0)
         return _named("fsmount", context, 1, 0)
 

@@ -3,7 +3,7 @@
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Literal
@@ -56,6 +56,8 @@ class Image:
         self.gpu_memory = folder / "gpu-memory"
         """What the ranks own."""
         self.pool = Pool(folder / "pool", self.criu)
+        self.fetching = folder / "fetching"
+        """Exists until `fetch` hands the image to the keeper, which edits it."""
         self.shm = folder / "shm.tar"
         self.included = folder / "included.tar"
 
@@ -86,6 +88,10 @@ class Image:
     def job_and_operation(self) -> tuple[str, str]:
         operation, _, job = self.folder.name.partition(".")
         return job, operation
+
+    def pages_among(self, names: Iterable[str]) -> set[str]:
+        """The GPUs' data, which a restore streams. Names are relative to the folder."""
+        return {n for n in names if n.startswith(f"{self.gpu_memory.name}/") and n.endswith(".pages")}
 
     def create(self) -> None:
         """Keeps the staging files, which are made ahead of the dump."""

@@ -95,6 +95,14 @@ class UndoOrder(Record):
     tables: IdTables
 
 
+class FillOrder(Record):
+    gpu_map: dict[str, str]
+    remainder: int
+    """The GPU memory that the driver will restore."""
+    feed: Path | None
+    """The agent's socket, from which the holders get their pages. Without it, they read the image's files."""
+
+
 class LeaseState(Record):
     held: bool
 
@@ -134,6 +142,9 @@ UNDO = Step("undo", UndoOrder, steps.Revived)
 WAIT = Step("wait", Nothing, steps.Presence)
 CENSUS = Step("census", Nothing, Census)
 TELL = Step("tell", Done, Done, since=2)
+FILL = Step("fill", FillOrder, Done, since=2)
+"""Starts a restore's holders, in place of any before them. Of the image it needs only the GPUs' maps."""
+AWAIT_FILL = Step("await-fill", Nothing, Done, since=2)
 
 BY_VERB: dict[str, Step[Any, Any]] = {
     row.verb: row for row in (*steps.BY_NAME.values(), *vars().values()) if isinstance(row, Step)

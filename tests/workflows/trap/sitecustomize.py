@@ -27,7 +27,7 @@ def spring(step):
     failing = trap.read_text() == "fail"
     reached.touch()
     if failing:
-        raise (OSError if step == "stop" else StepError)("an injected fault")
+        raise (OSError if step in ("stop", "chunk") else StepError)("an injected fault")
     return trap
 
 
@@ -91,11 +91,13 @@ def trap_keeper():
 
 
 def trap_agent():
-    from ranksnap.node.agent import bandwidth, host
+    from ranksnap.node.agent import bandwidth, feed, host
     from ranksnap.node.agent.relay import Relay
     from ranksnap.node.agent.stage import Stage
-    from ranksnap.storage import Store
+    from ranksnap.storage import Store, _stream
 
+    trap_call(_stream._Pack, "unpack", "chunk")
+    trap_call(feed._Ring, "take", "mid-stream")
     trap_coroutine(Stage, "rehearse", "rehearse")
     trap_coroutine(Relay, "step", "any step")
     trap_coroutine(Relay, "dismiss", "stop")
