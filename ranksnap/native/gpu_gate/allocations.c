@@ -4,6 +4,7 @@
 
 #include "captures.h"
 #include "contexts.h"
+#include "pools.h"
 
 enum { DURING_CAPTURE = 900, LAST_OF_CAPTURES = 908 };
 
@@ -218,6 +219,15 @@ static void discard(struct allocation *allocation)
 	free(allocation);
 }
 
+void allocation_discard(uintptr_t address, uint64_t id)
+{
+	struct allocation *allocation;
+
+	LOCKED(&turn);
+	if ((allocation = allocation_at(address)) && allocation->id == id)
+		discard(allocation);
+}
+
 static void doom(struct allocation *allocation)
 {
 	LOCKED(&turn);
@@ -270,6 +280,7 @@ int allocation_free(struct allocation *allocation)
 
 void allocations_end(const void *context, int device)
 {
+	pools_end_context(context, device);
 	LOCKED(&turn);
 	FOR_EACH(struct allocation, allocation, &allocations) {
 		const struct mapping *mapping = allocation->mapping;
@@ -304,6 +315,8 @@ static int allocate(uintptr_t *address, size_t size)
 	status = make(size, context, device, &allocation);
 	if (status == OUT_OF_MEMORY && allocations_free_doomed())
 		status = make(size, context, device, &allocation);
+	if (status == OUT_OF_MEMORY && pools_give_back(device, size))
+		status = make(size, context, device, &allocation);
 	if (!status)
 		*address = allocation->span.first;
 	else if (!(status = driver(address, size))) /* which may have a reserve of its own */
@@ -314,9 +327,10 @@ static int allocate(uintptr_t *address, size_t size)
 static int release(uintptr_t address, uintptr_t unused)
 {
 	struct allocation *allocation = allocation_at(address);
+	int status;
 
 	if (!allocation)
-		return BENEATH(release)(address, unused);
+		return (status = pools_free(address)) == NOT_FOUND ? BENEATH(release)(address, unused) : status;
 	return allocation->opens ? INVALID_VALUE : allocation_free(allocation);
 }
 

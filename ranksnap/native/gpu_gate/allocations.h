@@ -28,6 +28,8 @@ struct allocation *allocation_at(uintptr_t address);
 int allocation_place(struct block *block, size_t offset, size_t size, struct allocation **allocation);
 /* Waits for the GPU, as cuMemFree does, and frees it. */
 int allocation_free(struct allocation *allocation);
+/* Frees it at once, unless it has gone already. The GPU must have done with it. */
+void allocation_discard(uintptr_t address, uint64_t id);
 /* Frees what had to wait for a capture to end. Returns whether there was any. */
 bool allocations_free_doomed(void);
 /*

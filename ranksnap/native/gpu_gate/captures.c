@@ -4,11 +4,11 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "entries.h"
+#include "calls.h"
 #include "graphs.h"
 #include "launches.h"
 
-enum { STREAM_PER_THREAD = 2, WRONG_THREAD = 908 };
+enum { BY_IMPLICATION = 906, WRONG_THREAD = 908 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct capture {
@@ -19,13 +19,20 @@ static struct capture {
 /* Of the default streams only a thread's own can be captured, and it has two names. */
 static uintptr_t identity(uintptr_t stream)
 {
-	return stream <= STREAM_PER_THREAD ? (uintptr_t)pthread_self() : stream;
+	return stream <= THREADS_STREAM ? (uintptr_t)pthread_self() : stream;
 }
 
 bool captures_are_open(void)
 {
 	LOCKED(&lock);
 	return captures;
+}
+
+bool stream_is_captured(void *stream)
+{
+	int captured = 0;
+
+	return captures_are_open() && (CU(cuStreamIsCapturing, stream, &captured) == BY_IMPLICATION || captured);
 }
 
 static void begun(uintptr_t stream)
@@ -93,7 +100,7 @@ static int end_capture(uintptr_t stream, void *graph)
 /* First, because the driver may give the stream's handle to another thread at once. */
 static int destroy_stream(uintptr_t stream)
 {
-	if (stream > STREAM_PER_THREAD)
+	if (stream > THREADS_STREAM)
 		ended(stream);
 	return DRIVER(destroy_stream)(stream);
 }

@@ -3,6 +3,7 @@
 
 #include "allocations.h"
 #include "descriptors.h"
+#include "pools.h"
 
 /* Host memory that cannot be shared is no trouble to the driver, and the processor may be using it. */
 static bool can_own(size_t size, const struct properties *properties, uint64_t flags)
@@ -29,6 +30,9 @@ static int create(uint64_t *handle, size_t size, const struct properties *proper
 	if (!handle || !can_own(size, properties, flags))
 		return beneath(handle, size, properties, flags);
 	if ((status = block_create(&block, size, properties)) == OUT_OF_MEMORY && allocations_free_doomed())
+		status = block_create(&block, size, properties);
+	if (status == OUT_OF_MEMORY && properties->location.type == ON_DEVICE &&
+	    pools_give_back(properties->location.id, size))
 		status = block_create(&block, size, properties);
 	if (!status)
 		*handle = block_hand_out(block);

@@ -21,6 +21,8 @@ static const struct observer *const observers[] = {
 	allocation_observers,
 	pointer_observers,
 	ipc_observers,
+	ipc_event_observers,
+	pool_observers,
 	NULL,
 };
 
@@ -63,6 +65,11 @@ void *entry_beneath(void)
 	const struct gate_entry *entry = gate_self->entry;
 
 	return entry->beneath ? sharing_observers[entry->beneath - 1].function : entry->function;
+}
+
+void *entry_stream(void *handle)
+{
+	return !handle && strstr(gate_self->entry->name, "_ptsz") ? (void *)THREADS_STREAM : handle;
 }
 
 void *entry_function(const char *name)

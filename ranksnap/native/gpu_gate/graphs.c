@@ -10,7 +10,7 @@
 #include "loaded.h"
 #include "table.h"
 
-enum { STREAM_PER_THREAD = 2, CAPTURING = 1, CHILD_GRAPH = 4, CONDITIONAL = 13 };
+enum { CAPTURING = 1, CHILD_GRAPH = 4, CONDITIONAL = 13 };
 
 int cuStreamGetCaptureInfo_v2(void *stream, int *state, uint64_t *id, void **graph, void *last_nodes, size_t *count);
 int cuGraphNodeGetType(void *node, int *type);
@@ -84,7 +84,7 @@ static void *captured_into(void *stream)
 
 	if (!captures_are_open() || !(ask = loaded_function(LIBCUDA, "cuStreamGetCaptureInfo_v2")))
 		return NULL;
-	return !ask(stream ?: (void *)STREAM_PER_THREAD, &state, NULL, &graph, NULL, NULL) && state == CAPTURING ? graph : NULL;
+	return !ask(stream ?: (void *)THREADS_STREAM, &state, NULL, &graph, NULL, NULL) && state == CAPTURING ? graph : NULL;
 }
 
 void graphs_begin(void *stream)

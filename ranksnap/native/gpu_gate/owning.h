@@ -11,6 +11,8 @@
  *   allocations.c  cuMemAlloc and peer access, imitated on blocks
  *   pointers.c     answers questions about an address as the driver would have
  *   ipc.c          legacy CUDA IPC, which the driver refuses for such memory
+ *   ipc_events.c   interprocess events, which the driver cannot save
+ *   pools.c        stream-ordered pools, imitated on blocks
  *   parting.c      lets go of all memory, and takes it back
  *   renewal.c      swaps memory that was taken back for memory that is the process's own
  *   parking.c      holds threads that touch host memory while it is away

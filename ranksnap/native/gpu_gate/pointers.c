@@ -3,6 +3,7 @@
  * of their own, and registration caches take a new buffer id for new memory.
  */
 #include "allocations.h"
+#include "pools.h"
 
 enum {
 	CONTEXT = 1,
@@ -12,12 +13,13 @@ enum {
 	RANGE_START = 11,
 	RANGE_SIZE = 12,
 	HANDLE_TYPES = 14,
+	POOL = 17,
 	BLOCK_ID = 20,
 };
 enum { CONTEXT_IS_SYNCHRONOUS = 0x80 };
 
 /* A small value is stored as its low byte, over the driver's own, whose width the documents do not give. */
-static void correct(void *value, int attribute, uintptr_t address)
+static void correct_by_books(void *value, int attribute, uintptr_t address)
 {
 	const struct allocation *allocation;
 	const struct mapping *mapping;
@@ -45,6 +47,21 @@ static void correct(void *value, int attribute, uintptr_t address)
 		*(uintptr_t *)value = allocation->span.first;
 	else if (attribute == RANGE_SIZE)
 		*(size_t *)value = allocation->span.size;
+}
+
+static void correct(void *value, int attribute, uintptr_t address)
+{
+	struct pooled found;
+
+	correct_by_books(value, attribute, address);
+	if (attribute == BUFFER_ID && pools_describe(address, &found))
+		*(uint64_t *)value = found.id;
+	else if (attribute == RANGE_START && pools_describe(address, &found))
+		*(uintptr_t *)value = found.span.first;
+	else if (attribute == RANGE_SIZE && pools_describe(address, &found))
+		*(size_t *)value = found.span.size;
+	else if (attribute == POOL && pools_describe(address, &found))
+		*(uintptr_t *)value = found.pool;
 }
 
 static int get_attribute(void *value, int attribute, uintptr_t address)
