@@ -31,7 +31,8 @@ def test_they_are_saved_and_moved_and_their_sums_stay_right(
     assert any("multicast" in warning for warning in warnings) == (transport == "P2P"), warnings
 
     def held_for(way, **options):
-        assert cut.agreed(agree(holder, [processes]))
+        reports = agree(holder, [processes])
+        assert cut.agreed(reports) and [tally.seen for tally in reports[0].tallies.values()] == [8]
         host_memory.free(image)
         way(owner, processes, image, **options)
         holder.release(processes)

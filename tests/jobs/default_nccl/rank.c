@@ -25,7 +25,7 @@ int main(int argc, char **argv)
 	CHECK(argc == 3 && getenv("RANK") && !chdir(argv[1]));
 	const uint64_t rank = atoi(getenv("RANK")), size = atoi(argv[2]), all_ranks = size * (size + 1) / 2;
 	uint64_t *in, *out, *kept, words[WORDS], total = 0;
-	struct unique_id id;
+	struct unique_id id = { "" };
 	void *context, *comm;
 
 	/* Sockets are named by it, so it is the job's own. */
