@@ -49,7 +49,7 @@ async def filled(root, stored, source):
         loadings.put_nowait(gpus.loading(root / "image/gpu-memory", {}, feed=feed))
 
     began = time.perf_counter()
-    filling = Filling(start, source, root)
+    filling = Filling(start, source, root, 600)
     loading = await loadings.get()
     await asyncio.to_thread(loading.provide)
     created = time.perf_counter()

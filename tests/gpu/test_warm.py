@@ -19,10 +19,13 @@ def test_a_kept_image_is_restored_with_no_chunk_from_the_store_and_only_on_its_n
         job.do("checkpoint", stop=True)
         staged = f"{rig.cluster.home}/nodes/n2/images/*/gpu/*"
         rig.inside("n2", "sh", "-c", f"touch -a --date=@1 {staged}")
+        pages = f"{rig.cluster.home}/nodes/n2/images/*/gpu-memory/0.pages"
+        rig.inside("n2", "sh", "-c", f"printf x | dd of=$(echo {pages}) bs=1 seek=2097151 conv=notrunc")
 
         away = shutil.move(packs, tmp_path / "away")
         id = rig.hold(job, "fetch", "restore")
         assert rig.inside("n2", "sh", "-c", f"stat --format=%X {staged}") == "1\n", "it was read again"
+        assert rig.inside("n2", "sh", "-c", f"tail -c 1 {pages}") == "x", "it was verified again"
         rig.release()
         restored = job.outcome(id)
         assert restored.state == "succeeded", restored.error

@@ -3,11 +3,12 @@
 import asyncio
 import ctypes
 import socket
+import threading
 
 import pytest
 
 from ranksnap.model.errors import StepError
-from ranksnap.node.agent.feed import HolderGone, feed
+from ranksnap.node.agent.feed import HolderGone, _Ring, feed
 from ranksnap.node.holder.arena import Piece
 from ranksnap.node.holder.feed import Pages, take
 from ranksnap.storage import Store, _tasks
@@ -52,12 +53,13 @@ async def fed(tmp_path, monkeypatch):
     def hold(sock, memory):
         keeper, keepers_end = socket.socketpair()
         with sock, keeper, keepers_end:
+            memory.keeper = keepers_end
             return take(sock, keeper, Pages(memory, memory.pieces))
 
-    async def run(memories):
+    async def run(memories, seconds=60):
         pairs = {name: socket.socketpair() for name in FILES}
         return await asyncio.gather(
-            feed(await stored.stream(FILES), {name: pairs[name][0] for name in FILES}, stored.files),
+            feed(await stored.stream(FILES), {name: pairs[name][0] for name in FILES}, stored.files, seconds),
             *(asyncio.to_thread(hold, pairs[name][1], memories[name]) for name in FILES),
             return_exceptions=True,
         )
@@ -92,3 +94,17 @@ async def test_the_end_of_one_holder_ends_the_feed_of_all(fed, memories):
 async def test_a_file_that_does_not_fit_its_map_is_refused(fed, memories):
     error, refusal, *_ = await fed(memories | {"0": Memory(2 * MIB)})
     assert isinstance(error, HolderGone) and "its map lists 2,097,152" in str(refusal)
+
+
+async def test_a_holder_leaves_with_its_keeper(fed, memories):
+    memories["1"].wait = lambda: memories["1"].keeper.close()
+    error, *whole = await fed(memories)
+    assert isinstance(error, HolderGone) and whole == [False] * 3
+
+
+async def test_a_holder_that_hangs_is_not_waited_for(fed, memories, monkeypatch):
+    given_up, interrupt = threading.Event(), _Ring.interrupt
+    monkeypatch.setattr(_Ring, "interrupt", lambda ring: (interrupt(ring), given_up.set()))
+    memories["1"].wait = lambda: given_up.wait(20)
+    error, *whole = await fed(memories, seconds=1)
+    assert "has not ended within 1 s" in str(error) and whole == [False] * 3

@@ -4,9 +4,11 @@
 so a chunk that several GPUs hold is fetched once.
 """
 
+import math
 import mmap
 import os
 import socket
+import struct
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -23,8 +25,15 @@ class HolderGone(StepError):
         super().__init__("a process that fills the GPU's memory has ended")
 
 
-async def feed(stream: Stream, holders: Mapping[str, socket.socket], sizes: Mapping[str, int]) -> None:
-    """Returns once all is in the GPUs. `holders` and `sizes` are by file name. It closes the sockets."""
+async def feed(
+    stream: Stream, holders: Mapping[str, socket.socket], sizes: Mapping[str, int], seconds: float
+) -> None:
+    """Returns once all is in the GPUs. `holders` and `sizes` are by file name. It closes the sockets.
+
+    A holder has `seconds` for each answer.
+    """
+    # Python's own timeout would cost a poll, and so a wait for the interpreter lock, before each call.
+    timeout = struct.pack("ll", math.ceil(seconds), 0)
     with ExitStack() as stack:
         for holder in holders.values():
             stack.enter_context(holder)
@@ -38,6 +47,7 @@ async def feed(stream: Stream, holders: Mapping[str, socket.socket], sizes: Mapp
                     for lane in sink.lanes:
                         ours, other = socket.socketpair()
                         lane[name] = stack.enter_context(ours)
+                        ours.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
                         theirs.append(sent.enter_context(other).fileno())
                     wire.send_json(holder, sizes[name], [ring, *theirs])
             await stream.into(sink)
@@ -45,6 +55,10 @@ async def feed(stream: Stream, holders: Mapping[str, socket.socket], sizes: Mapp
                 wire.send(holder, b"")
         except ConnectionError:
             raise HolderGone from None
+        except BlockingIOError:
+            raise StepError(
+                f"a copy to the GPU has not ended within {seconds:g} s. Look for an Xid in the kernel's log"
+            ) from None
 
 
 class _Ring:

@@ -18,8 +18,12 @@ Start = Callable[[Path | None], Awaitable[object]]
 
 
 class Filling:
-    def __init__(self, start: Start, source: StoredImage | None, folder: Path) -> None:
-        """Without a `source`, the holders read the image's files. `folder` is for the socket."""
+    def __init__(self, start: Start, source: StoredImage | None, folder: Path, seconds: float) -> None:
+        """Without a `source`, the holders read the image's files. `folder` is for the socket.
+
+        A holder that is silent for `seconds` is taken to hang.
+        """
+        self._seconds = seconds
         self._stream: Stream | None = None
         self._task = asyncio.create_task(self._run(start, source, folder))
         self._task.add_done_callback(lambda _: self.failed)  # or asyncio logs an error that nobody asked for
@@ -38,7 +42,8 @@ class Filling:
                     path.unlink()
                 holders = dict(_accepted(listener, stack))
             self._stream = await source.stream(holders)
-            await feed(self._stream, holders, {name: source.files.get(name, 0) for name in holders})
+            sizes = {name: source.files.get(name, 0) for name in holders}
+            await feed(self._stream, holders, sizes, self._seconds)
 
     @property
     def done(self) -> int:

@@ -127,9 +127,10 @@ class RestoreSteps(Relay):
             return self.step(FILL, call, FillOrder(gpu_map=placement.gpu_map, remainder=remainder, feed=feed))
 
         self._expect(call, placement)
-        self._fillings[call.keeper] = filling = Filling(start, source, JobFolder.of(call.keeper).path)
+        folder, limits = JobFolder.of(call.keeper).path, call.attempt.limits
+        self._fillings[call.keeper] = filling = Filling(start, source, folder, limits.step_seconds)
         # The workflow may end without reaching this node again.
-        limit = call.attempt.limits.transfer_seconds * (TRANSFER_TRIES + 1)
+        limit = limits.transfer_seconds * (TRANSFER_TRIES + 1)
         asyncio.get_running_loop().call_later(limit, self._fillings.pop, call.keeper, None)
         return filling
 
