@@ -62,7 +62,7 @@ def measure(repeats):
         subprocess.run(
             ["nvcc", "-O2", "-arch=native", "-o", folder / "loop", JOBS / "gpu_launches.cu"], check=True
         )
-        (folder / "gate.owns").touch()
+        Gate(folder).own_memory()
         commands = {
             "training step": [sys.executable, JOBS / "torch_steps.py"],
             "PyTorch": [sys.executable, JOBS / "torch_launches.py"],

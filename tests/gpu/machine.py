@@ -10,6 +10,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
+
+from ranksnap.model.manifest import Manifest
 from ranksnap.node.gpu.driver import Driver
 from ranksnap.node.linux.processes import read
 from tests.cluster import BRIEF_READINGS, Cluster, wait_until
@@ -19,7 +22,7 @@ from tests.gpu.ranks import JOBS, Progress
 # Lets a test catch the node in a state: after the action that has a gate, the call waits for it to go.
 _GATED = """#!/bin/sh
 {real} "$@" || exit
-while [ -e {gates}/"$2" ]; do sleep 0.05; done
+while [ -e {gates}/"$1" ] || [ -e {gates}/"$2" ]; do sleep 0.05; done
 """
 _MARK = "JOB_OF_TEST_MACHINE"
 
@@ -50,6 +53,10 @@ class Machine:
         mark = f"{_MARK}={self.folder}\0".encode()
         return {pid: size for pid, size in users.items() if mark in read(pid, "environ")}
 
+    def holders(self) -> list[int]:
+        words = (b"ranksnap.node.holder", bytes(self.folder) + b"/")
+        return [pid for pid in psutil.pids() if all(word in read(pid, "cmdline") for word in words)]
+
     def states(self) -> list[str]:
         return [self.driver.state(pid) for pid in self.gpu_users()]
 
@@ -65,9 +72,9 @@ class Machine:
         job.start_each([JOBS / script, job.folder, *arguments])
         return job
 
-    def gpu_job(self, ranks=2, backend="gloo", workers=0, wrapper=()) -> "Job":
+    def gpu_job(self, ranks=2, backend="gloo", workers=0, wrapper=(), owned=True) -> "Job":
         """PyTorch training on a real GPU, and ranks that check their own memory on the fake one."""
-        job = Job(self, ranks)
+        job = Job(self, ranks, owned=owned)
         if self.real:
             job.losses = self._uninterrupted(ranks, backend)
             job.start(_torchrun(job.folder, ranks, backend, workers, wrapper))
@@ -101,11 +108,13 @@ def _torchrun(folder, ranks, backend, workers=0, wrapper=()) -> list[str]:
 
 
 class Job(Progress):
-    def __init__(self, machine: Machine, ranks: int, name: str | None = None):
+    def __init__(self, machine: Machine, ranks: int, name: str | None = None, owned: bool = True):
         self.name = name or f"job-{secrets.token_hex(3)}"
         super().__init__(machine.folder / self.name)
         self.folder.mkdir(exist_ok=True)
-        self.environment = dict(machine.environment)
+        self.owned = owned
+        """Whether ranksnap is to own its GPU memory, as it does by default."""
+        self.environment = machine.environment | ({} if owned else {"RANKSNAP_OWN_GPU_MEMORY": "false"})
         self.ranks = range(ranks)
         self.losses = None
         self._machine = machine
@@ -131,19 +140,20 @@ class Job(Progress):
             self.advance(rank, self._status)
         assert not self._status(), self._machine.cluster.logs(self.name)
 
-    def save(self, *options) -> dict:
+    def save(self, *options) -> None:
         """A checkpoint with no warning, such as one of memory that ranksnap does not own."""
         saved = self.ranksnap("checkpoint", *options).json
         print(self.name, "paused for", saved["pause_seconds"], flush=True)
         assert (saved["state"], saved["rehearsed"], saved["warnings"]) == ("succeeded", True, [])
-        return saved
+        (file,) = self._machine.cluster.home.glob(f"store/**/{saved['id']}/commit/manifest.json")
+        (image,) = Manifest.model_validate_json(file.read_bytes()).images
+        assert bool(image.footprint.gpu.owned_bytes) == self.owned
 
     def stop(self) -> None:
         self.save("--stop")
-        wait_until(lambda: not self._machine.gpu_users(), "the GPU's memory to be freed")
-        assert not list(self._machine.cluster.home.glob("node/images/*/gpu*")), (
-            "GPU memory was kept on the node"
-        )
+        machine = self._machine
+        wait_until(lambda: not machine.gpu_users() and not machine.holders(), "the GPU's memory to be freed")
+        assert not list(machine.cluster.home.glob("node/images/*/gpu*")), "its copy was kept on the node"
 
     def stop_and_restore(self, gpu_users: int | None = None) -> None:
         running = ["running"] * (gpu_users or len(self.ranks))

@@ -23,6 +23,8 @@ def on(machine, *job, gpu_users=1, marks=()):
         on("real", "gpu_cupy.py"),
         on("real", "gpu_shared.py", "ipc", gpu_users=2),
         on("real", "gpu_shared.py", "cumem", gpu_users=2),
+        on("fake", "gpu_shared.py", "ipc", gpu_users=2),
+        on("fake", "gpu_shared.py", "cumem", gpu_users=2, marks=[pytest.mark.full]),
     ],
     indirect=["machine"],
 )

@@ -64,10 +64,12 @@ def test_one_nccl_rank_with_loader_workers_survives_a_stop(machine):
 
 
 @on_real
-def test_the_job_outlives_an_agent_that_dies_while_its_gpus_are_held(machine):
-    job = machine.gpu_job()
+@pytest.mark.parametrize("owned", [True, False], ids=["owned", "staged"])
+def test_the_job_outlives_an_agent_that_dies_while_its_gpus_are_held(machine, owned):
+    job = machine.gpu_job(owned=owned)
     pids = list(machine.gpu_users())
-    for action, state in (("lock", "locked"), ("checkpoint", "checkpointed")):
+    moves = {"--toggle": "checkpointed"} if owned else {"lock": "locked", "checkpoint": "checkpointed"}
+    for action, state in moves.items():
         (machine.gates / action).touch()
         with machine.cluster.spawn("checkpoint", job.name) as command:
             wait_until(lambda state=state: all(machine.driver.state(pid) == state for pid in pids), state)
@@ -90,8 +92,8 @@ def test_a_rank_that_polls_is_saved_and_restored_behind_its_gate(machine):
 
 
 @on_both
-def test_a_rank_that_exports_a_handle_is_refused_and_runs_on_until_a_hook_releases_it(machine):
-    job = Job(machine, 1)
+def test_without_owned_memory_an_exported_handle_is_refused_until_a_hook_releases_it(machine):
+    job = Job(machine, 1, owned=False)
     job.start_each([JOBS / "gpu_puppet.py", job.folder])
     job.do("share = lambda: os.close(export(handles[-1])); handles = [create()]; share()")
 
