@@ -97,10 +97,8 @@ def test_allocations_in_many_streams_never_meet(node):
     node.ranks.finish()
 
 
-def test_allocations_never_meet_where_memory_is_so_short_that_streams_borrow(fake, ranks):
-    fake.configure(capacity=14 * CHUNK)
-    start(ranks)
-    ranks.do(f"{KEEP_ALL}; churn(2, 1500, [one, two, 0, 2], allocate(MIB))")
+def test_allocations_never_meet_where_memory_is_so_short_that_streams_borrow(small):
+    small.do("churn(2, 1500, [one, two, 0, 2], allocate(MIB), least=22)")
 
 
 @pytest.mark.parametrize(
@@ -127,6 +125,14 @@ def test_memory_stays_mapped_while_a_stream_may_use_it(ranks, free):
     ranks.do(f"""a = take(CHUNK, one); go = hold(one); paint(a, 1, 1, one); {free}
 cu('cuStreamSynchronize', two); cu('cuMemPoolTrimTo', default_pool(), 0)
 go(); cu('cuCtxSynchronize'); assert figure(RESERVED) == figure(USED)""")
+
+
+@pytest.mark.parametrize("order", ["a, b", "b, a"])
+def test_neighbours_that_are_joined_wait_for_the_later_free(ranks, order):
+    start(ranks)
+    ranks.do(f"""{order} = take(CHUNK // 2, one), take(CHUNK // 2, one); give(a, one)
+cu('cuEventRecord', event := got('cuEventCreate', 2), one); go = hold(one); paint(b, 1, 1, one); give(b, one)
+cu('cuEventSynchronize', event); assert figure(RESERVED) == CHUNK; go(); cu('cuCtxSynchronize')""")
 
 
 def test_each_threads_own_stream_is_another_stream(ranks):
@@ -209,6 +215,15 @@ def test_a_pools_memory_outlives_the_context_that_used_it(ranks):
     ranks.do("""context = got('cuCtxCreate_v2', 0, 0); a = take(1, 0); paint(a, 1, 7, 0)
 give(take(CHUNK, 0), 0); give(allocate(CHUNK), 0); cu('cuCtxDestroy_v2', context)
 cu('cuCtxSynchronize'); assert get(a, 1)[0] == 7 and figure(RESERVED) == CHUNK""")
+
+
+def test_a_pool_works_on_after_a_reset_of_its_gpu(ranks):
+    start(ranks)
+    ranks.do("""for _ in 'ab':
+    cu('cuCtxSetCurrent', got('cuDevicePrimaryCtxRetain', 1)); cu('cuCtxSynchronize')
+    a, b, c = take(1, 0), take(1, 0), take(1, 0)
+    give(a, 0); give(c, 0); give(b, 0); give(take(CHUNK, 0), 0); cu('cuDevicePrimaryCtxReset_v2', 1)
+device.join()""")
 
 
 def test_a_capture_is_not_spoilt_and_what_is_left_to_the_driver_is_reported(ranks):

@@ -15,7 +15,7 @@ from gpu_repeats import repeat
 
 SIZE, ZERO = ctypes.c_size_t(2 << 20), ctypes.c_uint64(0)
 PINNED = DESCRIPTOR = ON_DEVICE = LAZY_PEER_ACCESS = 1
-READ_WRITE = 3
+READ_WRITE, INTERPROCESS_WITHOUT_TIMING = 3, 6
 
 
 class IpcHandle(ctypes.Structure):
@@ -54,12 +54,14 @@ def accept():
 
 
 def read():
+    device.call("cuStreamWaitEvent", None, event, 0)
     device.call("cuMemcpy", data := ctypes.create_string_buffer(32), shared, ctypes.c_size_t(32))
     return data.raw
 
 
 def write(value):
     device.call("cuMemcpy", shared, value, ctypes.c_size_t(32))
+    device.call("cuEventRecord", event, None)
     device.call("cuCtxSynchronize")
     return value
 
@@ -84,12 +86,14 @@ if not (other := os.fork()):
 theirs.close()
 device = Device()
 if other:
-    shared = offer()
+    shared, event = offer(), device.make("cuEventCreate", INTERPROCESS_WITHOUT_TIMING)
+    device.call("cuIpcGetEventHandle", ctypes.byref(ticket := IpcHandle()), event)
+    link.send(bytes(ticket))
     repeat(take_turns)
     link.close()
     assert os.waitpid(other, 0)[1] == 0
 else:
-    shared = accept()
+    shared, event = accept(), device.make("cuIpcOpenEventHandle", IpcHandle.from_buffer_copy(link.recv(64)))
     while written := link.recv(32):
         assert read() == written, "the other process did not see this one's write"
         link.send(write(hashed(written)))

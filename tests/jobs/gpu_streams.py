@@ -93,7 +93,7 @@ def set_figure(which, value, pool=None):
     cu("cuMemPoolSetAttribute", pool or default_pool(), which, byref(c_uint64(value)))
 
 
-def churn(seed, steps, streams, results):
+def churn(seed, steps, streams, results, least=1):
     """Allocates, frees and trims at random. An allocation's edges keep their paint until it is freed."""
     dice, alive, expected = random.Random(seed), [], bytearray()
     colours = itertools.cycle(range(1, 256))
@@ -103,11 +103,12 @@ def churn(seed, steps, streams, results):
             cu("cuStreamSynchronize", stream)
         elif roll < 0.08:
             cu("cuMemPoolTrimTo", default_pool(), 0)
-        elif roll < 0.2:
-            dawdle(stream)
-        elif dice.random() > len(alive) / 24:
-            size, colour = int(2 ** dice.uniform(1, 26.5)), next(colours)
-            address = take(size, stream)
+        elif dice.random() > len(alive) / (32 - least):
+            size, colour = int(2 ** dice.uniform(least, 26.5)), next(colours)
+            if failure := status("cuMemAllocAsync", byref(taken := c_uint64()), size, stream):
+                assert failure == OUT_OF_MEMORY and alive
+                continue
+            address = taken.value
             assert all(address + size <= first or first + other <= address for first, other, *_ in alive)
             for edge in (address, address + size - 1):
                 paint(edge, 1, colour, stream)
@@ -117,6 +118,8 @@ def churn(seed, steps, streams, results):
             cu("cuEventRecord", event := got("cuEventCreate", 2), origin)
             cu("cuStreamWaitEvent", stream, event, 0)
             cu("cuEventDestroy_v2", event)
+            if roll < 0.4:
+                dawdle(stream)
             for edge in (address, address + size - 1):
                 cu("cuMemcpyAsync", results + len(expected), edge, 1, stream)
                 expected.append(colour)

@@ -60,6 +60,7 @@ static void destroy(struct context *context)
 	memory_collect(context->memory);
 	context->memory = NULL;
 	context->peers = 0;
+	context->ends++;
 }
 
 ENTRY(cuDevicePrimaryCtxRetain, struct context **context, int device)

@@ -165,7 +165,7 @@ void multicast_sum(const char *name, size_t offset, uint64_t *sums, size_t count
 /* contexts.c */
 struct context {
 	int device;
-	unsigned flags, retained, peers;
+	unsigned flags, retained, peers, ends;
 	struct memory *memory; /* NULL once it is destroyed */
 	struct stream *stream;
 };

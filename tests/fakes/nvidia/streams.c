@@ -203,10 +203,15 @@ ENTRY(cuEventQuery, struct event *event)
 	return query(NULL, event);
 }
 
+/* It can be recorded only in the context that made it, and not after a reset of that. */
+struct made_event { struct event event; struct context *home; unsigned ends; };
+
 ENTRY(cuEventCreate, struct event **event, unsigned flags __attribute__((unused)))
 {
 	CALL_IN_CONTEXT;
-	*event = calloc(1, sizeof **event);
+	struct made_event *made = malloc(sizeof *made);
+	*made = (struct made_event){ .home = current_context(), .ends = current_context()->ends };
+	*event = &made->event;
 	return OK;
 }
 
@@ -219,6 +224,9 @@ ENTRY(cuEventDestroy_v2, struct event *event)
 ENTRY(cuEventRecord, struct event *event, struct stream *stream)
 {
 	CALL_IF(check_stream(stream));
+	const struct made_event *made = (void *)event;
+	if (made->home != queue_of(stream)->context || made->ends != made->home->ends)
+		return INVALID_HANDLE;
 	*event = end_of(stream);
 	return OK;
 }
