@@ -3,6 +3,7 @@
 import pytest
 
 from ranksnap.node.gpu import host_memory
+from tests.cluster import wait_until
 from tests.gpu.ranks import copy_and_go_on, each_driver, through_the_image
 
 MIB = 1 << 20
@@ -148,6 +149,23 @@ def test_without_new_memory_a_stream_is_made_to_wait_for_anothers_and_the_host_i
     small.do("""a = take(4 * CHUNK, one); go = hold(one); paint(a, 1, 1, one); give(a, one)
 assert take(CHUNK, two) == a; paint(a, 1, 2, two); assert status('cuStreamQuery', two) == NOT_READY
 go(); cu('cuCtxSynchronize'); assert get(a, 1)[0] == 2""")
+
+
+def test_borrowed_memory_stays_mapped_until_all_that_lent_it_have_done(small):
+    small.do("""a, b, three = take(2 * CHUNK, one), take(2 * CHUNK, two), new_stream()
+go = hold(one); paint(a, 1, 1, one); give(a, one); go_too = hold(two); give(b, two)
+cu('cuMemFree_v2', take(4 * CHUNK, three)); go_too(); cu('cuStreamSynchronize', two)
+cu('cuMemPoolTrimTo', default_pool(), 0); assert figure(RESERVED) == 4 * CHUNK; go()""")
+
+
+def test_a_free_into_a_full_stream_holds_up_no_other_thread(fake, ranks):
+    start(ranks)
+    fake.inject("record", 0, "hang")
+    ranks.do("beside(lambda: give(take(1, one), one), lambda: note('freed'))")
+    wait_until(lambda: fake.reached("record", 0), "the free to block", 30)
+    ranks.do("take(1, two); cu('cuStreamSynchronize', two)")
+    fake.clear()
+    ranks.do("wait_for('freed')")
 
 
 def test_scattered_free_chunks_serve_one_allocation(small):

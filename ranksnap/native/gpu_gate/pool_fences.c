@@ -80,20 +80,24 @@ static int find_spare(void *context, struct fence **found)
 	return 0;
 }
 
-int fence_place(const struct stream *stream, struct fence **made)
+/* Its order is fixed before the record, so it lies behind all the work that any fence of a lower order is for. */
+int fence_place(const struct stream *stream, struct fence **made, pthread_mutex_t *lock)
 {
 	struct fence *fence;
 	int status = find_spare(stream->context, &fence);
 
 	if (status)
 		return status;
-	fence->stream = *stream;
-	if ((status = CU(cuEventRecord, fence->event, stream->handle)))
-		return status;
 	take_out(fence);
 	*fence = (struct fence){ .stream = *stream, .event = fence->event, .holds = 1, .order = ++placed };
-	put_after(ahead.older, *made = fence);
-	return 0;
+	if (lock)
+		pthread_mutex_unlock(lock);
+	status = CU(cuEventRecord, fence->event, stream->handle);
+	if (lock)
+		pthread_mutex_lock(lock);
+	put_after(status ? &spare : ahead.older, fence);
+	*made = status ? NULL : fence;
+	return status;
 }
 
 struct fence *fence_hold(struct fence *fence)

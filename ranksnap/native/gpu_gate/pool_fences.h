@@ -29,8 +29,11 @@ int capture_mode_swap(int *mode);
 int stream_identify(void *handle, struct stream *stream);
 bool stream_is_same(const struct stream *a, const struct stream *b);
 
-/* Gives a fence with one hold, at the stream's present end. */
-int fence_place(const struct stream *stream, struct fence **fence);
+/*
+ * Gives a fence with one hold, at the stream's present end. That blocks if the stream's queue is full, and its work
+ * may be waiting for another thread. So if it is given the lock, it lets go of that meanwhile.
+ */
+int fence_place(const struct stream *stream, struct fence **fence, pthread_mutex_t *lock);
 /* Both let NULL pass. */
 struct fence *fence_hold(struct fence *fence);
 void fence_let_go(struct fence *fence);

@@ -247,22 +247,22 @@ static int map_chunk(struct pool *pool, uintptr_t first)
 	return 0;
 }
 
-/* Gives the range memory, and orders the stream behind all work that may be using it. */
+/* Gives the range memory. If other streams may be using it, this one waits for them, and `fence` lies behind that. */
 static int prepare(struct pool *pool, uintptr_t first, size_t size, const struct stream *stream, struct fence **fence)
 {
-	bool in_use = false;
+	bool borrowed = false;
 	int status = 0;
 
 	for (uintptr_t at = first; !status && at < first + size; at = END(piece_at(pool, at))) {
 		const struct piece *piece = piece_at(pool, at);
 
-		in_use |= pending(piece) != NULL;
+		borrowed |= !may_have(piece, stream);
 		if (piece->state == VACANT)
 			status = map_chunk(pool, at);
 		else if (!may_have(piece, stream))
 			status = CU(cuStreamWaitEvent, stream->handle, piece->fence->event, 0);
 	}
-	return status ?: in_use ? fence_place(stream, fence) : 0;
+	return status ?: borrowed ? fence_place(stream, fence, NULL) : 0;
 }
 
 /* So that a large request which must fail does not first take all that the GPU has, from other processes too. */
@@ -313,7 +313,8 @@ int piece_take(struct pool *pool, size_t asked, const struct stream *stream, boo
 		absorb(pool, piece, next);
 	}
 	split(pool, piece, size);
-	set_fence(piece, fence);
+	if (fence)
+		set_fence(piece, fence);
 	*taken = hand_out(pool, piece, asked);
 	return 0;
 }

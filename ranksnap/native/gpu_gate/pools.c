@@ -258,13 +258,13 @@ static int allocate_from(uintptr_t *address, size_t size, uintptr_t pool, void *
 	return allocate_from_any(address, size, &pool, stream);
 }
 
-/* Only a graph's own allocations can be freed in a capture. */
+/* It lets go of the lock for a while. Only a graph's own allocations can be freed in a capture. */
 static int fence_for_free(void *handle, struct fence **fence)
 {
 	struct stream stream;
 
 	handle = entry_stream(handle);
-	return stream_is_captured(handle) ? INVALID_VALUE : stream_identify(handle, &stream) ?: fence_place(&stream, fence);
+	return stream_is_captured(handle) ? INVALID_VALUE : stream_identify(handle, &stream) ?: fence_place(&stream, fence, &lock);
 }
 
 /* Without a stream, at once. */

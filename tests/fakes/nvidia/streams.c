@@ -223,7 +223,9 @@ ENTRY(cuEventDestroy_v2, struct event *event)
 
 ENTRY(cuEventRecord, struct event *event, struct stream *stream)
 {
-	CALL_IF(check_stream(stream));
+	const int fault = fault_at("record");
+
+	CALL_IF(fault ?: check_stream(stream));
 	const struct made_event *made = (void *)event;
 	if (made->home != queue_of(stream)->context || made->ends != made->home->ends)
 		return INVALID_HANDLE;
