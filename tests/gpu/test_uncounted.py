@@ -30,6 +30,7 @@ def agree(nodes, seconds=30):
         ("framework", "after_a_spoilt_capture", 2, True),
         ("framework", "recapturing", 2, True),
         ("framework", "nested", 2, False),
+        ("framework", "partly_nested", 2, False),
         ("static", "eager", 3, False),
         ("static", "far_ahead", 2, False),
         ("static", "pipeline", 4, False),
@@ -68,6 +69,24 @@ def test_there_is_no_cut_until_a_late_rank_has_caught_up(ranks, library, pattern
 
     wait_until(lambda: named in disagreement())
     (ranks.folder / "late.1").unlink()
+    assert cut.agreed(agree({holder: processes}))
+
+
+@pytest.mark.parametrize(
+    ("name", "backlog"),
+    [
+        ("_Z37ncclKernel_SendRecv_RING_SIMPLE_Sum_int8_t", 1),
+        ("_ZN4vllm26cross_device_reduce_1stage", 1),
+        ("gemm", 0),
+    ],
+)
+def test_only_a_kernel_that_waits_for_peers_is_followed(ranks, name, backlog):
+    processes, holder = ranks.start("gpu_puppet.py", 1), Cut(ranks.control)
+    ranks.do("stream, stall = make('cuStreamCreate', 1), HOST_FUNCTION(lambda _: wait_for('go'))")
+    ranks.do(f"kernel = make('cuLibraryGetKernel', stall, b'{name}'); nothing = ctypes.pointer(ZERO)")
+    ranks.do("call('cuLaunchKernel_ptsz', kernel, *[1] * 7, stream, ctypes.byref(nothing), None)")
+    assert holder.hold(processes, (), 1).backlog == backlog
+    (ranks.folder / "go").touch()
     assert cut.agreed(agree({holder: processes}))
 
 

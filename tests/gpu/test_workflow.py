@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from tests.cluster import wait_until
+from tests.fakes.gpu import GPUS
 from tests.gpu.machine import Job
 from tests.gpu.ranks import JOBS, hook_log
 
@@ -133,6 +134,17 @@ def test_nccl_ranks_are_cut_stopped_and_restored(machine):
     job.ranksnap("checkpoint")
     job.stop_and_restore()
     job.finish()
+
+
+@on_fake
+def test_static_nccl_ranks_are_cut_and_then_restored_onto_each_others_gpus(machine):
+    job, (first, second) = Job(machine, 2), GPUS[:2]
+    job.environment["NCCL_RAS_ENABLE"] = "1"
+    job.start_each([JOBS / "nccl_patterns.py", job.folder, 2, "static", "far_ahead"])
+    assert "NCCL_RAS_ENABLE=1 can" in "".join(job.ranksnap("checkpoint", "--stop").json["warnings"])
+    job.ranksnap("restore", "--gpu-map", f"{first}={second},{second}={first}")
+    job.make_progress()
+    assert [context.gpu for context in machine.fake.contexts()] == [second, first]
 
 
 @on_fake

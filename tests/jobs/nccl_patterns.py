@@ -127,10 +127,14 @@ def after_a_spoilt_capture():
     return graph()
 
 
-def nested():
-    parent = device.make("cuGraphCreate", 0)
-    device.make("cuGraphAddChildGraphNode", parent, None, ctypes.c_size_t(), capture(reduce_twice))
+def nested(parent=None, work=reduce_twice):
+    parent = parent or device.make("cuGraphCreate", 0)
+    device.make("cuGraphAddChildGraphNode", parent, None, ctypes.c_size_t(), capture(work))
     return replaying(instantiate(parent))
+
+
+def partly_nested():
+    return nested(capture(reduce), reduce)
 
 
 def recapturing():

@@ -174,11 +174,11 @@ void cut_retract(const struct work *works, size_t count)
 	add(works, count, -1, false);
 }
 
-void cut_step(const void *stream)
+void cut_step(const void *stream, bool partly_counted)
 {
 	LOCKED(&lock);
 	steps.needed = true;
-	await_turn(&steps.held, stream);
+	await_turn(partly_counted ? &held : &steps.held, stream);
 	steps.taken++;
 }
 

@@ -32,7 +32,7 @@ uint64_t cut_shrink_id(void *parent, const int *excluded, int count);
 void cut_issue(const struct work *works, size_t count, bool replayed, const void *stream);
 void cut_retract(const struct work *works, size_t count);
 /* The same for a launch that nobody can count, which the keeper lets ranks make step by step. */
-void cut_step(const void *stream);
+void cut_step(const void *stream, bool partly_counted);
 /* The same for the start of a stream capture, in the middle of which a thread could not be held. */
 void cut_yield(const void *stream);
 

@@ -397,7 +397,7 @@ bool ranksnap_cut_counts(const void *caller)
 void ranksnap_cut_launch(const struct work *works, size_t count, bool uncounted, const void *stream)
 {
 	if (uncounted && cut_activate())
-		cut_step(stream);
+		cut_step(stream, count);
 	if (count)
 		cut_issue(works, count, true, stream);
 	else if (!uncounted)

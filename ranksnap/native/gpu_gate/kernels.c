@@ -10,8 +10,13 @@
 
 #define SLOTS 16384 /* NCCL has a few hundred kernels, each with a handle for each GPU */
 
-/* The last is in the mangled name of any kernel that is given a communicator of NCCL's device API. */
-static const char *const signs[] = { "ncclDevKernel", "ncclKernel", "ncclSym", "ncclDevComm", NULL };
+static const char *const signs[] = {
+	"ncclDevKernel", "ncclKernel", "ncclSym",
+	"ncclDevComm", /* in the mangled name of any kernel that is given a communicator of NCCL's device API */
+	/* vLLM and PyTorch's symmetric memory use these in NCCL's place, and they wait for peers in the same way. */
+	"cross_device_reduce", "_shot_all_reduce", "multimem_",
+	NULL,
+};
 
 /* Only NCCL's handles are added. None is removed, but the driver may give it to another kernel. */
 static _Atomic uintptr_t handles[SLOTS];

@@ -79,6 +79,11 @@ ENTRY(cuLaunchKernelEx, const struct configuration *configuration, const struct 
 	return OK;
 }
 
+ENTRY(cuLaunchKernel_ptsz, const struct node *kernel, int x, int y, int z, int a, int b, int c, int shared, void *stream, void ***arguments)
+{
+	return cuLaunchKernelEx(&(struct configuration){ { x, y, z, a, b, c, shared }, stream ?: THREADS_STREAM }, kernel, arguments);
+}
+
 ENTRY(cuGraphCreate, struct graph **graph)
 {
 	CALL;
