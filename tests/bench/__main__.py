@@ -15,6 +15,7 @@ BENCHES = {
     "gpu": "gpu_pause",
     "gate": "gpu_gate",
     "cpu": "cpu_pause",
+    "forked": "forked_dump",
     "rehearsal": "rehearsal",
     "storage": "storage",
     "stream": "stream",

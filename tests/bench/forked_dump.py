@@ -1,12 +1,15 @@
-"""The dump of a process with and without forked workers, against CRIU writing the pages. Both to tmpfs."""
+"""The dump and the restore of a process with and without forked workers, against CRIU alone. On tmpfs."""
 
 import json
+import math
 import subprocess
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 from ranksnap import paths
+from ranksnap.node.criu import refill
 from tests.bench.resident import medians
 from tests.node.forked import Forked
 
@@ -20,18 +23,25 @@ def timed(call, *arguments):
     return call(*arguments), time.perf_counter() - start
 
 
-def both(job):
+def compared(plain, ours):
+    return {"by CRIU": plain, "by ranksnap": ours, "times shorter": plain / ours}
+
+
+def dumps(job):
     image, plain = timed(job.dump, "plain", False)
     image.remove()
     image, pooled = timed(job.dump, "pooled", True)
     _, later = timed(image.pool.empty)
     image.remove()
-    return {
-        "by CRIU": plain,
-        "by ranksnap": pooled,
-        "times shorter": plain / pooled,
-        "after the pause": later,
-    }
+    return compared(plain, pooled) | {"after the pause": later}
+
+
+def restores(job, image):
+    job.make_way(image)
+    with mock.patch.object(refill, "_LEAST_BYTES", math.inf):
+        _, plain = timed(job.restore, image)
+    job.make_way(image)
+    return compared(plain, timed(job.restore, image)[1])
 
 
 def measure(repeats):
@@ -42,7 +52,12 @@ def measure(repeats):
             try:
                 with Forked(paths.tools(), Path(folder)) as job:
                     job.start(MIB, workers).dump("first", True).remove()
-                    figures[name] = medians([both(job) for _ in range(repeats)])
+                    dump, image = medians([dumps(job) for _ in range(repeats)]), job.save()
+                    figures[name] = {
+                        "dump": dump,
+                        "restore": medians([restores(job, image) for _ in range(repeats)]),
+                    }
+                    job.finish()
             finally:
                 subprocess.run(["umount", "--lazy", folder], check=True)
     return figures

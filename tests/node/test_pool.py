@@ -45,12 +45,9 @@ def differences(job, one, other):
 
 
 def test_the_image_is_the_one_that_criu_writes_and_shared_pages_are_copied_once_and_stay_shared(job):
-    def own_kib():
-        return sum(int(processes.read_fields(r.pid, "smaps_rollup")["Pss_Anon"][:-3]) for r in job.ranks())
-
-    plain, before = job.dump("plain", pooled=False), own_kib()
+    plain, before = job.dump("plain", pooled=False), job.kib()
     pooled = job.dump("pooled", pooled=True)
-    assert own_kib() < before * 1.05
+    assert job.kib() < before * 1.05
     assert before * 0.9 < pooled.pool.file.stat().st_size >> 10 < before * 1.3
     assert sum(file.stat().st_size for file in pooled.criu.glob("pages-*.img")) < 1 << 20
 
@@ -106,9 +103,7 @@ def test_too_little_memory_is_left_to_criu_and_a_pool_that_fills_is_an_error_tha
     monkeypatch.setattr(memory, "free", lambda: MIB << 20)
     assert snapshot.obstacle(job.ranks(), pool).endswith(f"and {MIB} MiB are free")
 
-    (job.folder / "go").touch()
-    processes.send_signal((rank.pid for rank in job.ranks()), signal.SIGCONT)
-    assert wait_until(lambda: job.exits) == [0]
+    job.finish()
 
 
 def test_workers_that_have_diverged_get_every_byte_back(lab, new_job):

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ranksnap.model.errors import StepError
+from ranksnap.node.criu import refill
 from ranksnap.node.criu.folder import GHOST_LIMIT, message_types
 from ranksnap.node.linux import cgroups, processes
 from ranksnap.node.linux.caller import Caller
@@ -74,13 +75,15 @@ class Criu:
                 self._namespaces.forbid_links()
 
         def restored() -> None:
-            approve(self._restored())
+            approve(back := self._restored())
+            fill(back)
             self._namespaces.after_restore()
 
         self._namespaces.before_restore(pids)
         options = {"inherit_fd": [{"key": key, "fd": fd} for key, fd in streams.items()]}
         notices = {"pre-restore": confine, "post-restore": restored, "pre-resume": last}
-        self._call("RESTORE", images, options, notices, streams)
+        with refill.withholding(self._tools, images) as fill:
+            self._call("RESTORE", images, options, notices, streams)
 
     def rehearse(self, images: Path, pids: Iterable[int], streams: Mapping[str, int], owner: Caller) -> None:
         """Restores all, and kills the processes where CRIU has nothing left to do but let them go."""

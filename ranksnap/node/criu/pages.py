@@ -9,7 +9,7 @@ itself reads are kept.
 import mmap
 import os
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,18 +52,28 @@ def thin_out(images: CriuFolder, whole: Path) -> None:
         kept = _kept(runs, mappings)
         with (whole / name).open("rb") as source, (images.folder / name).open("wb") as copy:
             copy.writelines(os.pread(source.fileno(), run.size, run.offset) for run in kept)
-        counts = ((run.address, run.size // _PAGE) for run in kept)
-        thinned = (
-            images.new("pagemap_entry", vaddr=address, compat_nr_pages=count, nr_pages=count, flags=_PRESENT)
-            for address, count in counts
-        )
-        images.write(table.name, [images.new("pagemap_head", pages_id=number), *thinned])
+        relist(images, table.name, number, kept)
 
 
 def listed(images: CriuFolder, table: str) -> tuple[int, list[_Run]]:
     """The number of the table's file of pages, and what belongs in it."""
     head, *entries = images.read(table, "pagemap_entry")
     return head.vaddr, list(_runs(entries))  # the head is another message, with its one field in that place
+
+
+def relist(images: CriuFolder, table: str, number: int, runs: Iterable[Sequence[int]]) -> None:
+    """Each run begins with its address and its size."""
+    counts = ((address, size // _PAGE) for address, size, *_ in runs)
+    entries = (
+        images.new("pagemap_entry", vaddr=address, compat_nr_pages=count, nr_pages=count, flags=_PRESENT)
+        for address, count in counts
+    )
+    images.write(table, [images.new("pagemap_head", pages_id=number), *entries])
+
+
+def is_plain(vma: Any) -> bool:
+    """Whether it is private, and CRIU only copies its pages."""
+    return bool(vma.status & _PRIVATE) and not vma.status & (_READ_BY_CRIU | _GUARD)
 
 
 def name_of(number: int) -> str:
@@ -77,9 +87,7 @@ def _mappings(images: CriuFolder, pid: str) -> list[_Mapping]:
         vma.flags &= ~_MAP_LOCKED
     images.write(f"mm-{pid}.img", [memory])
     return sorted(
-        _Mapping(vma.start, vma.end, bool(vma.status & _PRIVATE) and not vma.status & _READ_BY_CRIU)
-        for vma in memory.vmas
-        if not vma.status & _GUARD
+        _Mapping(vma.start, vma.end, is_plain(vma)) for vma in memory.vmas if not vma.status & _GUARD
     )
 
 

@@ -8,6 +8,7 @@ it up. That is all in files, so the image can be finished when the job and its k
 import fcntl
 import os
 import struct
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -69,16 +70,20 @@ class Pool:
         return list(self._images.glob(f"*{_LIST}"))
 
     def _write(self, promise: Path) -> None:
-        path = promise.with_suffix("")
-        with self.file.open("rb") as pool, path.open("wb") as file:
-            for offset, size in _STRETCH.iter_unpack(promise.read_bytes()):
-                end = offset + size
-                while offset < end:
-                    try:
-                        count = os.sendfile(file.fileno(), pool.fileno(), offset, end - offset)
-                    except OSError as error:
-                        raise OSError(error.errno, error.strerror, str(path)) from None
-                    if not count:
-                        raise StepError(f"{self.file} was cut short. Take the checkpoint again.")
-                    offset += count
+        copy_stretches(self.file, promise.with_suffix(""), _STRETCH.iter_unpack(promise.read_bytes()))
         promise.unlink()
+
+
+def copy_stretches(source: Path, target: Path, stretches: Iterable[Sequence[int]]) -> None:
+    """Each is an offset in the source and a size."""
+    with source.open("rb") as whole, target.open("wb") as file:
+        for offset, size in stretches:
+            end = offset + size
+            while offset < end:
+                try:
+                    count = os.sendfile(file.fileno(), whole.fileno(), offset, end - offset)
+                except OSError as error:
+                    raise OSError(error.errno, error.strerror, str(target)) from None
+                if not count:
+                    raise StepError(f"{source} has fewer pages than the image lists")
+                offset += count

@@ -74,7 +74,7 @@ def take(images: CriuFolder, ranks: Sequence[Process], pool: Pool) -> None:
             room = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
         copies = threads.map(lambda piece: _copy(piece, room), pieces)
         for each in memories:
-            pool.promise(each.file, (np.column_stack(memory.stretches(each.places)) * PAGE).tobytes())
+            pool.promise(each.file, memory.extents(each.places).tobytes())
         list(copies)
 
 
@@ -90,9 +90,8 @@ def _left_out(images: CriuFolder, ranks: Sequence[Process]) -> list[_Memory]:
             continue
         if entry.pid not in alive:
             raise StepError(f"process {entry.pid} of the job died during the dump")
-        firsts, lengths, _ = np.array(runs, np.int64).reshape(-1, 3).T // PAGE
         relatives = [each for each in (found.get(entry.ppid), youngest.get(entry.ppid)) if each]
-        each = _Memory(alive[entry.pid], name, memory.counted_out(firsts, lengths), relatives)
+        each = _Memory(alive[entry.pid], name, memory.pages_in(runs), relatives)
         found[entry.pid] = youngest[entry.ppid] = each
     return list(found.values())
 

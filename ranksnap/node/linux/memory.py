@@ -3,8 +3,10 @@
 import errno
 import mmap
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -31,7 +33,7 @@ def free() -> int:
     return available if allowed is None else min(allowed, available)
 
 
-def stretches(numbers: Numbers, step: int = 1) -> tuple[Numbers, Numbers]:
+def _stretches(numbers: Numbers, step: int = 1) -> tuple[Numbers, Numbers]:
     """The first and the length of each stretch in which the numbers rise, by no more than `step`."""
     rises = np.diff(numbers)
     last = np.flatnonzero((rises < 1) | (rises > step))
@@ -39,8 +41,14 @@ def stretches(numbers: Numbers, step: int = 1) -> tuple[Numbers, Numbers]:
     return firsts, np.concatenate((numbers[last], numbers[-1:])) + 1 - firsts
 
 
-def counted_out(firsts: Numbers, lengths: Numbers) -> Numbers:
-    """Every number in those stretches."""
+def extents(pages: Numbers) -> Numbers:
+    """A row for each stretch of these pages: where it begins and its size, in bytes."""
+    return np.column_stack(_stretches(pages)) * PAGE
+
+
+def pages_in(runs: Sequence[Sequence[int]]) -> Numbers:
+    """The reverse. A row may have more columns."""
+    firsts, lengths = (np.array([run[column] for run in runs], np.int64) // PAGE for column in (0, 1))
     numbers = np.repeat(firsts - (np.cumsum(lengths) - lengths), lengths)
     numbers += np.arange(len(numbers))
     return numbers
@@ -48,9 +56,9 @@ def counted_out(firsts: Numbers, lengths: Numbers) -> Numbers:
 
 def table(pid: int, pages: Numbers) -> Numbers:
     """The kernel's entry for each of these pages, which are in order."""
-    firsts, lengths = stretches(pages, _LONGEST_GAP)
+    firsts, lengths = _stretches(pages, _LONGEST_GAP)
     entries = np.empty(lengths.sum(), np.int64)
-    _read(f"/proc/{pid}/pagemap", firsts * _ENTRY_BYTES, lengths * _ENTRY_BYTES, entries.data.cast("B"))
+    _read(f"/proc/{pid}/pagemap", np.column_stack((firsts, lengths)) * _ENTRY_BYTES, entries.data.cast("B"))
     counts = np.diff(np.searchsorted(pages, firsts), append=len(pages))
     indices: Numbers = pages + np.repeat(np.cumsum(lengths) - lengths - firsts, counts)
     return entries[indices]
@@ -72,13 +80,18 @@ def copy(pid: int, pages: Numbers, into: NDArray[np.uint8], shared: bool) -> Non
     The faster call pins each page, for which the kernel would give the process its own copy of one that it
     shares. Nor does it read a page that the process has made unreadable.
     """
-    starts, sizes = (numbers * PAGE for numbers in stretches(pages))
     if not shared:
-        here, there = np.array([into.ctypes.data, into.size]).tobytes(), np.column_stack((starts, sizes))
         with suppress(OSError):
-            if syscalls.call("process_vm_readv", pid, here, 1, there.tobytes(), len(there), 0) == into.size:
-                return
-    _read(f"/proc/{pid}/mem", starts, sizes, into.data)
+            _move("process_vm_readv", pid, pages, into)
+            return
+    _read(f"/proc/{pid}/mem", extents(pages), into.data)
+
+
+def load(pid: int, pages: Numbers, file: Path, places: Numbers) -> None:
+    """Writes those pages of the file to these of the process, which must be writable."""
+    data = np.empty(len(pages) * PAGE, np.uint8)
+    _read(file, extents(places), data.data)
+    _move("process_vm_writev", pid, pages, data)
 
 
 @cache
@@ -91,11 +104,18 @@ def all_can_be_read() -> bool:
     return False
 
 
-def _read(path: str, starts: Numbers, sizes: Numbers, into: memoryview) -> None:
+def _move(call: str, pid: int, pages: Numbers, ours: NDArray[np.uint8]) -> None:
+    here, there = np.array([ours.ctypes.data, ours.size]), extents(pages)
+    if syscalls.call(call, pid, here.tobytes(), 1, there.tobytes(), len(there), 0) < ours.size:
+        raise OSError(errno.EFAULT, os.strerror(errno.EFAULT))
+
+
+def _read(path: str | Path, parts: Numbers, into: memoryview) -> None:
     with syscalls.closing(os.open(path, os.O_RDONLY)) as fd:
         at = 0
-        for start, end in zip(starts.tolist(), np.cumsum(sizes).tolist(), strict=True):
+        for start, size in parts.tolist():
+            end = at + size
             while at < end:
                 if not (count := os.preadv(fd, [into[at:end]], start)):
-                    raise ProcessLookupError(errno.ESRCH, os.strerror(errno.ESRCH))
+                    raise OSError(errno.ENODATA, os.strerror(errno.ENODATA))
                 at, start = at + count, start + count
