@@ -100,7 +100,8 @@ def test_static_nccl_ranks_that_share_a_gpu_are_refused(gpus, ranks):
 def test_the_real_nccls_kernels_are_held_and_awaited_when_it_is_called_unseen(node):
     gpus, ranks, _ = node
     processes, holder = ranks.start("gpu_puppet.py", 1), Cut(ranks.control)
-    ranks.do("from nccl_alone import Alone; nccl = Alone(device); nccl.check(nccl.send_to_itself)")
+    ranks.do("from nccl_alone import Alone; nccl = Alone(device, unseen=True)")
+    ranks.do("nccl.check(nccl.send_to_itself)")
     assert holder.nccl_ranks(processes) == (processes[0].job_pid,)
     ranks.do("replay = nccl.graph(); nccl.check(replay); stall = HOST_FUNCTION(lambda _: wait_for('go'))")
 

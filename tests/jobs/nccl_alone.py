@@ -1,4 +1,4 @@
-"""One rank of the real NCCL, for gpu_puppet.py. It is called past ranksnap's library, as a static one is."""
+"""One rank of the real NCCL, for gpu_puppet.py."""
 
 import ctypes
 import importlib.util
@@ -15,10 +15,11 @@ class UniqueId(ctypes.Structure):
 
 
 class Alone:
-    def __init__(self, device: Device):
+    def __init__(self, device: Device, unseen: bool = False):
+        """With `unseen`, not even NCCL's calls of itself reach ranksnap's library, as with a static one."""
         package = importlib.util.find_spec("nvidia.nccl")
         folder = package.submodule_search_locations[0] if package else sysconfig.get_path("data")
-        self._nccl = ctypes.CDLL(f"{folder}/lib/libnccl.so.2", os.RTLD_DEEPBIND)
+        self._nccl = ctypes.CDLL(f"{folder}/lib/libnccl.so.2", os.RTLD_DEEPBIND if unseen else 0)
         self._device, self.stream = device, device.make("cuStreamCreate", 1)
         self._from, self._to = (device.make("cuMemAlloc_v2", SIZE) for _ in range(2))
         self.join()
