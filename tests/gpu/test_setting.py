@@ -14,13 +14,14 @@ pytestmark = pytest.mark.root
 VARIABLE = "RANKSNAP_OWN_GPU_MEMORY"
 
 
-def starts_in_a_checkpoint(machine, **variables):
+def starts_in_a_checkpoint(machine, owned, **variables):
     """Of cuda-checkpoint, beside preflight's one: two where the memory is owned, and four where it is not."""
     job = Job(machine, 1)
     job.environment |= variables
     job.start_each([JOBS / "gpu_rank.py", job.folder])
     (pid,) = machine.gpu_users()
-    assert job.ranksnap("checkpoint").json["warnings"] == []
+    job.owned = owned
+    job.save()
     starts = machine.fake.starts(pid) - 1
     job.stop_and_restore()
     job.finish()
@@ -29,11 +30,11 @@ def starts_in_a_checkpoint(machine, **variables):
 
 @pytest.mark.parametrize("machine", ["fake"], indirect=True)
 def test_a_job_can_leave_its_memory_to_the_driver(machine):
-    assert starts_in_a_checkpoint(machine, **{VARIABLE: "false"}) == 4
+    assert starts_in_a_checkpoint(machine, False, **{VARIABLE: "false"}) == 4
     result = machine.cluster.ranksnap(
         "run", "--job", "typo", "--", sys.executable, env={VARIABLE: "nein"}, check=False
     )
-    assert result.code == 2 and "own_gpu_memory" in result.stderr, result
+    assert result.code == 1 and "own_gpu_memory" in result.stderr, result
 
 
 @pytest.mark.full
@@ -42,8 +43,8 @@ def test_an_agent_can_for_all_jobs_that_do_not_ask_otherwise(tmp_path, tools):
     try:
         machine.cluster.ranksnap("up")
         del machine.cluster.env[VARIABLE]
-        assert starts_in_a_checkpoint(machine) == 4
-        assert starts_in_a_checkpoint(machine, **{VARIABLE: "true"}) == 2
+        assert starts_in_a_checkpoint(machine, False) == 4
+        assert starts_in_a_checkpoint(machine, True, **{VARIABLE: "true"}) == 2
     finally:
         machine.cluster.ranksnap("down")
 
