@@ -3,6 +3,7 @@
 import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
@@ -158,12 +159,21 @@ def test_descriptors_go_only_to_the_rank_that_they_are_for(ranks, owner, job):
             owner.survey(job)
 
 
-def test_a_rank_lends_its_memory_to_no_other_user(ranks, owner, job):
+def test_a_rank_gives_its_memory_to_no_other_user(ranks, job):
+    def descriptors_for(user):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as asker:
+            os.seteuid(user)
+            try:
+                asker.connect(str(name))
+            finally:
+                os.seteuid(0)
+            with suppress(ConnectionError):
+                asker.send(b"list\n")
+                return [os.close(fd) for fd in socket.recv_fds(asker, 4096, 16)[1]]
+
     ranks.control.chmod(0o755)
-    (ranks.control / f"memory.{job[0].job_pid}").chmod(0o777)
-    ranks.do("cu('cuIpcCloseMemHandle', shared); known = ticket('t'); os.seteuid(65534)\n"
-             "refusal = status('cuIpcOpenMemHandle_v2', byref(c_uint64()), known, 1); os.seteuid(0)\n"
-             "assert refusal and open_offer('t')", 1)  # fmt: skip
+    (name := ranks.control / f"memory.{job[0].job_pid}").chmod(0o777)
+    assert descriptors_for(0) and not descriptors_for(65534)
 
 
 def test_a_restore_shows_the_job_nothing_of_the_gpus_last_user(fake, ranks, owner, job, image):
