@@ -121,6 +121,10 @@ class Job:
     def wait_for(self, text, count=1):
         _wait(lambda: self.log().count(text) >= count, f"{count} of {text!r} in the log")
 
+    def wait(self, condition, what):
+        """Gives up as soon as a program has failed."""
+        _wait(lambda: self.log() is not None and condition(), what)
+
     def connected(self):
         """For each node, the program of each queue pair that is ready to receive."""
         owners = self.on_both(
