@@ -6,10 +6,13 @@ import signal
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
 from ranksnap.api import schemas
 from ranksnap.api.client import Client
 from ranksnap.model.audit import EventFilter
 from ranksnap.model.errors import NotFound, Unavailable
+from ranksnap.node.linux import processes
 from tests.cluster import wait_until
 
 JOBS = Path(__file__).with_name("jobs")
@@ -76,6 +79,23 @@ class LabJob:
     def exit_codes(self):
         job = wait_until(lambda: (job := self.api.job(self.name)) and not job.live and job, "the job's end")
         return [member.exit_code for member in job.members]
+
+    def node_folder(self, node):
+        return self.cluster.home / "nodes" / node / "jobs" / self.api.job(self.name).keepers[node]
+
+    def keeper(self, node, folder=None):
+        """Waits for one. `folder` is for a copy that the ledger does not know of yet."""
+        log = (1, str((folder or self.node_folder(node)) / "keeper.log"))
+
+        def found():
+            keepers = (p for p in psutil.process_iter(["name"]) if p.info["name"] == "ranksnap-keeper")
+            return next((p for p in keepers if log in processes.descriptors(p.pid)), None)
+
+        return wait_until(found, f"a keeper on {node}")
+
+    def kill_keeper(self, node, folder=None):
+        (keeper := self.keeper(node, folder)).kill()
+        wait_until(lambda: not keeper.is_running(), "the keeper's end")
 
     def clean_up(self):
         if self.name in (job.name for job in self.api.jobs() if job.live):

@@ -240,9 +240,7 @@ def test_killing_run_kills_the_job(lab, new_job):
 
 def keeper_on_n4(lab, job):
     """Its pid and its folder."""
-    folder = lab.home / "nodes/n4/jobs" / job.api.job(job.name).members[0].keeper
-    below = processes.descendants(lab.state["nodes"][3]["agent_pid"])
-    return next(pid for pid in below if (1, str(folder / "keeper.log")) in processes.descriptors(pid)), folder
+    return job.keeper("n4").pid, job.node_folder("n4")
 
 
 def test_a_keeper_that_ran_out_of_descriptors_answers_again(lab, new_job):
@@ -268,7 +266,7 @@ def test_a_restarted_agent_finds_its_jobs_and_reports_those_that_ended_meanwhile
     its_processes = processes.descendants(keeper)
     lab.crash("n4-agent")
     (ends.folder / "go").touch()
-    os.kill(keeper, signal.SIGKILL)
+    processes.send_signal([int(processes.read_status(keeper)["PPid"]), keeper], signal.SIGKILL)  # deputy too
     wait_until(lambda: not any(processes.describe(pid, "n4") for pid in its_processes), "a lost job's end")
     lab.up()
 

@@ -82,7 +82,8 @@ class Installation(Cluster):
     def keeper(self, id: str) -> psutil.Process:
         """It compares equal only to the very same process, even if its pid is used again."""
         (log,) = self.home.glob(f"node*/**/jobs/{id}/keeper.log")
-        (keeper,) = (p for p in self._keeper_processes() if Path(f"/proc/{p.pid}/fd/1").resolve() == log)
+        own = [p for p in self._keeper_processes() if Path(f"/proc/{p.pid}/fd/1").resolve() == log]
+        (keeper,) = (process for process in own if process.parent() not in own)  # its deputy, if it has one
         return keeper
 
     def fork_server(self) -> psutil.Process:

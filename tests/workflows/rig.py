@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ranksnap.lab.daemon import Daemon
 from ranksnap.node.linux import processes
+from ranksnap.node.state.job_folder import JobFolder
 from tests.cluster import BRIEF_READINGS, Cluster, wait_until
 from tests.exchange import JOBS, Exchange
 from tests.fakes.gpu import FakeGpu
@@ -84,6 +85,13 @@ class Rig:
         (context,) = (context for context in self.gpu.contexts() if context.rank == rank)
         os.kill(context.pid, signal.SIGKILL)
         wait_until(lambda: "VmSize" not in processes.read_status(context.pid), "the rank's end")
+
+    def keeper_folder(self, job):
+        """On n2. That of a restore's keeper too, which the ledger may not know of yet."""
+        sockets = self.cluster.home.glob("nodes/n2/jobs/*/keeper.sock")
+        folders = [JobFolder(socket.parent) for socket in sockets]
+        (folder,) = (f for f in folders if f.stay().job == job.name and not f.departure())
+        return folder.path
 
     def kill_job(self, *ranks):
         """Every process of the job on those ranks' nodes, as a scheduler would."""

@@ -1,4 +1,4 @@
-"""Every step of every operation, crossed with every fault. By default, four cases.
+"""Every step of every operation, crossed with every fault. By default, five cases.
 
 Each fault is arranged so that no race is left, and so each case has one right outcome.
 """
@@ -26,8 +26,8 @@ STEPS = {
     "restore": ("check-target", "fetch", "restore", "connect", "release", "bandwidth"),
 }
 OUTAGES = ("agent", "server", "temporal", "partition")
-FAULTS = ("fails", "hangs", "cancelled", *OUTAGES, "rank")
-NO_RANK_YET = {("check-target", "rank"), ("fetch", "rank")}
+FAULTS = ("fails", "hangs", "cancelled", *OUTAGES, "rank", "keeper")
+NO_RANK_YET = {("check-target", "rank"), ("fetch", "rank"), ("check-target", "keeper")}
 DECIDED = ("commit", "stop", "bandwidth")
 """Once one of these has begun, no outage stops the operation."""
 SAMPLE = {
@@ -35,6 +35,7 @@ SAMPLE = {
     ("stop", "dump", "agent"),
     ("stop", "cuda-checkpoint", "temporal"),
     ("stop", "drain", "rank"),
+    ("stop", "dump", "keeper"),
 }
 
 
@@ -73,6 +74,8 @@ def provoke(rig, job, operation, step, fault):
         Workflow(job, id).wait_until_cancelled()
     elif fault == "rank":
         rig.kill_rank(1)
+    elif fault == "keeper":
+        job.kill_keeper("n2", rig.keeper_folder(job))
     elif fault in OUTAGES:
         cause_outage(rig, Workflow(job, id), operation, step, fault)
     rig.release()
@@ -123,6 +126,8 @@ def expected_state(operation, step, fault):
             return "rolled_back"
         case "hangs" if step in ("upload", "rehearse", "fetch"):  # a transfer is tried again
             return "succeeded"
+        case "keeper" if step in ("upload", "rehearse"):  # the dump has passed the barrier
+            return "succeeded"
         case "server" if not is_leased(operation, step):  # Temporal keeps the answer for the next one
             return "succeeded"
     return undone
@@ -134,8 +139,11 @@ def test_a_fault_never_costs_the_job(rig, operation, step, fault):
     if operation == "restore":
         job.do("checkpoint", stop=True)
 
+    resumed = rig.gpu.calls(1).count("unlock")
     result = job.outcome(provoke(rig, job, operation, step, fault))
 
+    if (operation, fault, result.state) == ("stop", "keeper", "succeeded"):
+        assert rig.gpu.calls(1).count("unlock") == resumed, "the job came back to life"
     assert_told(job, result, step, fault)
     if fault == "rank":
         assert_others_released(rig, job, result, operation, step)

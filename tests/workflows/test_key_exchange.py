@@ -163,7 +163,8 @@ class Sender(LabJob):
         wait_until(lambda: all(b > a + 2 for a, b in zip(before, self.counts(), strict=True)), "datagrams")
 
 
-def test_real_keepers_exchange_them_after_the_workflow_is_terminated(rig, program):
+@pytest.mark.parametrize("keepers_die", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_real_keepers_exchange_them_after_the_workflow_is_terminated(rig, program, keepers_die):
     rig.jobs.append(job := Sender(rig.cluster))
     id = rig.hold(job.start(program), "dump")
 
@@ -171,8 +172,19 @@ def test_real_keepers_exchange_them_after_the_workflow_is_terminated(rig, progra
         await (await temporal(rig.cluster)).get_workflow_handle(workflow_id(job.name, id)).terminate()
 
     asyncio.run(terminate())
+    for node in ("n1", "n2") if keepers_die else ():
+        job.kill_keeper(node)
     rig.release()
     assert "terminated" in job.outcome(id).error
+    job.advance()
+
+
+@pytest.mark.full
+def test_a_keepers_successor_exchanges_them_in_the_rollback(rig, program):
+    rig.jobs.append(job := Sender(rig.cluster))
+    id = rig.hold(job.start(program), "dump")
+    job.kill_keeper("n2")
+    assert (result := job.outcome(id)).state == "rolled_back", result.error
     job.advance()
 
 

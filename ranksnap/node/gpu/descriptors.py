@@ -2,7 +2,7 @@
 
 import os
 import resource
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 
 def allow_many() -> None:
@@ -14,7 +14,9 @@ def allow_many() -> None:
 class Descriptors:
     """By the number of their block in the index."""
 
-    def __init__(self) -> None:
+    def __init__(self, changed: Callable[[], None] = lambda: None) -> None:
+        """`changed` is called before one is closed, so that no memo names a number that is used again."""
+        self._changed = changed
         self._fds: dict[int, int] = {}
 
     def __contains__(self, number: int) -> bool:
@@ -23,15 +25,19 @@ class Descriptors:
     def __getitem__(self, number: int) -> int:
         return self._fds[number]
 
+    def memo(self) -> dict[int, int]:
+        return self._fds.copy()
+
     def keep(self, fds: Mapping[int, int]) -> None:
         """Takes them over, in place of any that it had."""
         self.drop(fds)
         self._fds.update(fds)
 
     def drop(self, numbers: Iterable[int]) -> None:
-        for number in numbers:
-            if (fd := self._fds.pop(number, None)) is not None:
-                os.close(fd)
+        if fds := [self._fds.pop(number) for number in numbers if number in self._fds]:
+            self._changed()
+        for fd in fds:
+            os.close(fd)
 
     def drop_all(self) -> None:
         self.drop(list(self._fds))

@@ -13,6 +13,7 @@ from typing import Literal
 from ranksnap.model.errors import RankLost, Refused, StepError
 from ranksnap.model.gpu import Capture, Gpu, choose_capture, supports
 from ranksnap.model.record import Record
+from ranksnap.node.linux import processes
 
 Action = Literal["lock", "checkpoint", "restore", "unlock", "toggle"]
 """`toggle` is the first two in one start of the program, or else the last two."""
@@ -67,6 +68,7 @@ class Driver:
         self._tools = tools
         self._call_seconds = call_seconds
         self._stuck: dict[int | None, subprocess.Popen[str]] = {}
+        self._adopted: dict[int | None, tuple[int, int]] = {}
         self._binary = tools / "bin/cuda-checkpoint"
         self._version: str | None = None
 
@@ -129,6 +131,14 @@ class Driver:
             arguments += ["--device-map", ",".join(f"{old}={new}" for old, new in device_map.items())]
         self._ask(pid, arguments, timeout or 0)
 
+    def adopt(self, pid: int, pidfd: int) -> bool:
+        """Whether that program of a dead keeper is a call on a rank. It then counts as a stuck one."""
+        match processes.read(pid, "cmdline").split(b"\0"):
+            case [*_, b"--pid", target, b""]:
+                self._adopted[int(target)] = pid, pidfd
+                return True
+        return False
+
     def _ask(self, pid: int, arguments: list[str], extra_seconds: float = 0) -> str:
         program = [str(self._binary)]
         if not self._binary.is_file():
@@ -141,6 +151,10 @@ class Driver:
 
     def _run(self, command: list[str], target: int | None, extra_seconds: float = 0) -> str:
         """Never signals the program, and keeps a terminal from doing so: that can destroy the job."""
+        if adopted := self._adopted.get(target):
+            if not processes.ends_within(adopted[1], 0):
+                raise CallStuck(f"an earlier call (pid {adopted[0]}) has still not returned")
+            os.close(self._adopted.pop(target)[1])
         if earlier := self._stuck.get(target):
             if earlier.poll() is None:
                 raise CallStuck(f"an earlier call (pid {earlier.pid}) has still not returned")

@@ -23,6 +23,7 @@ from ranksnap.node.gpu.driver import Driver
 from ranksnap.node.gpu.gate import Gate
 from ranksnap.node.linux import wire
 
+PROGRAM = "ranksnap.node.holder"
 CONTEXT_BYTES = 2 << 30
 """A holder runs beside the ranks only on a GPU that has this much to spare. It takes about a quarter."""
 POLL_SECONDS = 0.05
@@ -37,7 +38,7 @@ class Holder:
         self._socket, theirs = socket.socketpair()
         env = {name: value for name, value in os.environ.items() if not name.startswith("CUDA_")}
         env |= driver.environment | {"CUDA_VISIBLE_DEVICES": gpu, "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
-        command = [sys.executable, "-P", "-m", "ranksnap.node.holder", str(stem), str(threads)]
+        command = [sys.executable, "-P", "-m", PROGRAM, str(stem), str(threads)]
         with theirs:
             self._process = subprocess.Popen(command, stdin=theirs.fileno(), env=env, start_new_session=True)
 

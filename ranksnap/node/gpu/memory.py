@@ -5,10 +5,12 @@ takes its own before any rank lets go, and gives one up only to the rank that re
 """
 
 import os
+import pickle
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from ranksnap.model.errors import NotQuiet, RankLost, StepError
 from ranksnap.model.process import Process
@@ -21,16 +23,40 @@ from ranksnap.node.ranks.parallel import on_each
 Groups = list[list[Listed]]
 
 
+class MemoryMemo(NamedTuple):
+    pickled_index: bytes
+    descriptors: dict[int, int]
+    absent: set[int]
+    all_let_go: bool
+    made: set[int]
+
+
 class Memory:
-    def __init__(self, control: Path, call_seconds: float) -> None:
+    def __init__(
+        self, control: Path, call_seconds: float, changed: Callable[[], None] = lambda: None
+    ) -> None:
+        """`changed` has a new memo written, for the keeper's successor."""
+        self._changed = changed
+        self._pickled_index = b""
         self._courier = Courier(control, call_seconds)
         self.index = Index()
-        self.descriptors = descriptors.Descriptors()
+        self.descriptors = descriptors.Descriptors(changed)
         self.absent: set[int] = set()
         """The `job_pid` of each rank that has let go, or may have."""
         self._all_let_go = True
         self._made: set[int] = set()
         """The blocks that have been renewed or founded since."""
+
+    def memo(self) -> MemoryMemo | None:
+        if not (absent := self.absent.copy()):
+            return None
+        made = self._made.copy()  # first, since a block counts as made only once its descriptor is kept
+        return MemoryMemo(self._pickled_index, self.descriptors.memo(), absent, self._all_let_go, made)
+
+    def take_over(self, memo: MemoryMemo) -> None:
+        self._pickled_index, fds, self.absent, self._all_let_go, self._made = memo
+        self.index = pickle.loads(self._pickled_index)
+        self.descriptors.keep(fds)
 
     @contextmanager
     def listed(self, processes: Sequence[Process]) -> Iterator[Groups]:
@@ -63,10 +89,11 @@ class Memory:
 
     def part(self, ranks: Sequence[Process]) -> None:
         """Whatever happens, `give_back` is owed."""
-        self.expect(self.index)
+        self._pickled_index = pickle.dumps(self.index)  # once, since it is large and memos are many
         self._all_let_go = False
+        self.expect(self.index)
+        self._changed()
         self._let_go([rank for rank in ranks if rank.job_pid in self.absent])
-        self._all_let_go = True
 
     def expect(self, index: Index) -> None:
         """For ranks that have been restored without their memory. Its descriptors are yet to come."""
@@ -84,6 +111,8 @@ class Memory:
             )
 
         on_each(ranks, let_go)
+        self._all_let_go = True
+        self._changed()  # a second release would free memory that has been renewed
 
     def give_back(
         self, running: Sequence[Process], stuck: Collection[int], end_copy: Callable[[], None]
@@ -98,11 +127,12 @@ class Memory:
         try:
             if not self._all_let_go:
                 self._let_go([rank for rank in running if rank.job_pid in self.absent])
-                self._all_let_go = True
             self._make(ranks, end_copy)
             self._map(ranks)
         except StepError as error:
             raise RankLost(f"GPU memory could not be given back: {error}") from None
+        finally:
+            self._changed()
         if held := [str(rank) for rank in running if rank.job_pid in self.absent]:
             raise RankLost(f"{', '.join(held)} must wait for a rank that shares multicast memory with them")
 
@@ -156,6 +186,7 @@ class Memory:
             self._gather(rank, "found", foundings.get(rank.job_pid, {}))
 
         on_each(ranks, make)
+        self._changed()
 
     def _gather(self, rank: Process, verb: str, lines: dict[int, str]) -> None:
         made = {}

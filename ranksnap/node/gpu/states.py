@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
+from typing import NamedTuple
 
 from ranksnap.model.errors import NotQuiet, RankLost, StepError
 from ranksnap.model.gpu import GpuUse
@@ -21,7 +22,7 @@ from ranksnap.node.gpu import traces
 from ranksnap.node.gpu.driver import Action, CallFailed, CallStuck, Driver, State, TimedOut
 from ranksnap.node.gpu.gate import Gate, Report, without_gate
 from ranksnap.node.gpu.loading import Loading
-from ranksnap.node.gpu.memory import Memory
+from ranksnap.node.gpu.memory import Memory, MemoryMemo
 from ranksnap.node.gpu.saving import Saving
 from ranksnap.node.gpu.staging import Staging
 from ranksnap.node.gpu.survey import survey
@@ -34,19 +35,46 @@ _STUCK = "Do not kill the call; look for an Xid in that node's kernel log"
 _NO_TRANSFER = Transfer()
 
 
+class GpusMemo(NamedTuple):
+    owning: set[int]
+    memory: MemoryMemo | None
+
+
 class Gpus:
-    def __init__(self, tools: Path, call_seconds: float = 600.0, gate: Gate | None = None) -> None:
+    def __init__(
+        self,
+        tools: Path,
+        call_seconds: float = 600.0,
+        gate: Gate | None = None,
+        changed: Callable[[], None] = lambda: None,
+    ) -> None:
         """A call that outlasts `call_seconds` is left alone, and its rank counts as lost until it ends."""
         self._driver = Driver(tools, call_seconds)
         self._seconds = call_seconds
         self._gate = gate
-        self.memory = Memory(gate.control, call_seconds) if gate else None
+        self.memory = Memory(gate.control, call_seconds, changed) if gate else None
         self._known: dict[int, State] = {}
         """By pid, from the survey until the unlock."""
         self._owning: set[int] = set()
         self._off_gpu: set[int] = set()
         """The pids that are checkpointed, or may be. A call into the driver would crash them."""
         self._any_gpu = ""
+
+    def memo(self) -> GpusMemo:
+        return GpusMemo(self._owning, self.memory.memo() if self.memory else None)
+
+    def take_over(self, memo: GpusMemo) -> None:
+        """In a keeper's successor. It asks the driver for every state."""
+        self._owning = memo.owning
+        if self.memory and memo.memory:
+            self.memory.take_over(memo.memory)
+
+    def doubt(self, processes: Sequence[Process]) -> None:
+        """Their gates stay closed until they are seen to be on the GPU."""
+        self._off_gpu |= {process.pid for process in processes}
+
+    def adopt_call(self, pid: int, pidfd: int) -> bool:
+        return self._driver.adopt(pid, pidfd)
 
     def survey(
         self, processes: Sequence[Process], nccl_ranks: Collection[int] = (), with_hooks: Collection[int] = ()

@@ -1,7 +1,8 @@
 """PID 1 of a job's namespaces. It stays out of the image, starts or adopts PID 2, and reports its end.
 
-Its one argument is a socket to the keeper. When that closes it exits, and the kernel ends the job, so
-no copy of a job can run that nothing knows of. It must start no thread: the first one would be PID 2.
+Its arguments are a socket to the keeper, and a lifeline, on which a keeper's successor sends a new socket.
+When both have closed it exits, and the kernel ends the job, so no copy of a job can run that nothing knows
+of. An earlier release's keeper gives no lifeline. Init must start no thread: the first one would be PID 2.
 """
 
 import errno
@@ -29,10 +30,12 @@ such as the one that CUDA binds. A restored job keeps those names, so jobs numbe
 
 
 def main() -> None:
-    keeper = socket.socket(fileno=int(sys.argv[1]))
-    keeper.set_inheritable(False)
+    sockets = [socket.socket(fileno=int(fd)) for fd in sys.argv[1:]]
+    for each in sockets:
+        each.set_inheritable(False)
+    keeper = sockets[0]
     try:
-        init = Init(keeper)
+        init = Init(*sockets)
     except OSError as error:
         wire.send_json(keeper, wire.Failed(kind="error", error=error.strerror or str(error)))
         return
@@ -41,8 +44,10 @@ def main() -> None:
 
 
 class Init:
-    def __init__(self, keeper: socket.socket) -> None:
+    def __init__(self, keeper: socket.socket, lifeline: socket.socket | None = None) -> None:
         self._keeper = keeper
+        self._lifeline = lifeline
+        self._exited: Exited | None = None
         self._recorder = Recorder()
         self._restoring = False
         """If PID 2 ends meanwhile, CRIU has given up, and has the better explanation."""
@@ -91,10 +96,18 @@ class Init:
                     answer = wire.Failed(kind="error", error=explained(error, "it"))
                 for fd in frame.fds:
                     os.close(fd)
-                with suppress(ConnectionError):
-                    wire.send_json(self._keeper, answer)
+                self._tell(answer)
+            elif self._lifeline and (frame := wire.receive(self._lifeline, with_fds=True)):
+                self._keeper.close()
+                self._keeper = socket.socket(fileno=frame.fds[0])
+                self._tell(self._exited)  # the last keeper may have died with the news
             else:
                 return
+
+    def _tell(self, message: Answer | Exited | None) -> None:
+        if message:
+            with suppress(ConnectionError):
+                wire.send_json(self._keeper, message)
 
     def _obey(self, order: Order, fds: list[int]) -> Answer:
         match order["verb"]:
@@ -133,7 +146,8 @@ class Init:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] == LEADER and not self._restoring:
                     code = os.waitstatus_to_exitcode(ended[1])
-                    wire.send_json(self._keeper, Exited(kind="exit", exit=code if code >= 0 else 128 - code))
+                    self._exited = Exited(kind="exit", exit=code if code >= 0 else 128 - code)
+                    self._tell(self._exited)
 
 
 def _enter(namespace: int, root: int) -> None:

@@ -10,10 +10,12 @@ import signal
 import socket
 import sys
 from contextlib import suppress
+from functools import partial
 
 from ranksnap.model.errors import RanksnapError
 from ranksnap.model.os_errors import explained
 from ranksnap.model.record import build_validators
+from ranksnap.node.keeper.deputy import Deputy
 from ranksnap.node.keeper.handle import Handle
 from ranksnap.node.keeper.keeper import Keeper
 from ranksnap.node.keeper.rehearsal import trial
@@ -29,19 +31,27 @@ def main() -> None:
     orders = _fork_on_orders()
     if isinstance(orders, RehearsalOrders):
         trial.main(orders)
-    handle = None
-    if orders.handle is not None and orders.launch:
+    deputy = Deputy()
+    deputy.run(partial(_keep, orders, deputy))
+    os._exit(0)
+
+
+def _keep(orders: Orders, deputy: Deputy) -> None:
+    memo, handle = deputy.slate.read(), None
+    if memo and orders.launch and orders.launch.detach:  # the first keeper has closed it
+        deputy.descriptors.discard(orders.handle or -1)
+    elif orders.handle is not None and orders.launch:
         handle = Handle(socket.socket(fileno=orders.handle), orders.stay.keeper, detach=orders.launch.detach)
     try:
-        Keeper(orders, handle).run()
+        Keeper(orders, handle, deputy, memo).run()
     except (RanksnapError, OSError) as error:
+        if deputy.slate.written:
+            raise
         log.exception("the keeper failed")
         if handle:
             handle.report_failure(explained(error, f"the job's keeper on {orders.stay.node}"))
-    finally:
-        with suppress(OSError):
-            JobFolder.of(orders.stay.keeper).socket.unlink()
-    os._exit(0)  # without waiting for a GPU call that never returns
+    with suppress(OSError):
+        JobFolder.of(orders.stay.keeper).socket.unlink()
 
 
 def _fork_on_orders() -> Orders | RehearsalOrders:

@@ -2,21 +2,28 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 from ranksnap.model import steps
 from ranksnap.model.attempt import Attempt
 from ranksnap.model.errors import Unsupported
-from ranksnap.model.step import A, R, Step
+from ranksnap.model.step import A, Entry, R, Step
 from ranksnap.model.steps import Revived
 from ranksnap.node.keeper.barrier import Barrier
 from ranksnap.node.keeper.checkpoint_steps import CheckpointSteps
 from ranksnap.node.keeper.files_only_steps import FilesOnlySteps
-from ranksnap.node.keeper.lease import Lease
+from ranksnap.node.keeper.lease import Lease, LeaseMemo, Undo
 from ranksnap.node.keeper.steps import KeeperSteps
 from ranksnap.node.keeper.workload import Workload
 from ranksnap.node.state.job_folder import Stay
 from ranksnap.node.state.keeper_protocol import UndoOrder
+
+_ORPHANS = Entry("the dead keeper's calls")
+
+
+class AttemptsMemo(NamedTuple):
+    lease: LeaseMemo
+    steps: object
 
 
 class Attempts:
@@ -27,6 +34,18 @@ class Attempts:
         self._barrier = barrier
         self.current: KeeperSteps | None = None
         """A keeper that is started for a restore begins with that one's steps."""
+
+    def memo(self) -> AttemptsMemo:
+        lease, current = self._lease.memo(), self.current
+        return AttemptsMemo(lease, current.memo() if current and current.attempt == lease.attempt else None)
+
+    def take_over(self, memo: AttemptsMemo, outwait: Undo, confirmed: Attempt | None) -> None:
+        """`outwait` returns once the dead keeper's programs have ended. It runs ahead of every undo."""
+        if attempt := memo.lease.attempt:
+            begun: list[Entry] = [steps.BY_NAME[name] for name in memo.lease.to_undo if name != _ORPHANS.name]
+            known = self._steps_of(attempt).take_over(memo.steps, begun)
+            undos = {**{step: known[step] for step in begun}, _ORPHANS: outwait}
+            self._lease.take_over(memo.lease, undos, needs_no_step=attempt == confirmed)
 
     def step(self, attempt: Attempt, step: Step[A, R], argument: A) -> R:
         def run() -> R:

@@ -1,7 +1,9 @@
 """A checkpoint's steps on one node, each beside its undo. The lease runs them one at a time."""
 
 import os
+from collections.abc import Collection
 from contextlib import ExitStack, suppress
+from typing import NamedTuple
 
 from ranksnap.model import steps
 from ranksnap.model.attempt import Attempt
@@ -10,12 +12,13 @@ from ranksnap.model.errors import NotQuiet, RankLost, Refused, StepError
 from ranksnap.model.host import Footprint, Host
 from ranksnap.model.process import Process
 from ranksnap.model.rdma import IdTable
+from ranksnap.model.step import Entry
 from ranksnap.model.steps import Done, Drained, IdTables, Nothing, Quiesced, Revived, Surveyed
 from ranksnap.node.criu import dropped, snapshot
 from ranksnap.node.criu.folder import CriuFolder
 from ranksnap.node.gpu import Staging
 from ranksnap.node.keeper import file_steps, preflight
-from ranksnap.node.keeper.lease import Lease
+from ranksnap.node.keeper.lease import Lease, Undo
 from ranksnap.node.keeper.steps import KeeperSteps
 from ranksnap.node.keeper.workload import Workload
 from ranksnap.node.linux import processes, tcp
@@ -28,6 +31,16 @@ from ranksnap.node.state.keeper_protocol import INSPECT
 
 _MOST_NAMED = 8
 _NO_CUDA = "no rank has a CUDA context"
+
+
+class _Memo(NamedTuple):
+    drained: list[Process]
+    ranks: list[Process]
+    locked: list[Process]
+    frozen: list[Process]
+    lost: list[Process]
+    uuids: tuple[str, ...]
+    exchange: bool
 
 
 class CheckpointSteps(KeeperSteps):
@@ -44,6 +57,8 @@ class CheckpointSteps(KeeperSteps):
         self._locked: list[Process] = []
         self._frozen: list[Process] = []
         self._lost: list[Process] = []
+        self._uuids: tuple[str, ...] = ()
+        self._exchange = False
         self._verbs_ranks = 0
         self._pin = ExitStack()
         self._saving = job.gpus.saving(self._image.gpu_memory, lambda: lease.is_open(attempt))
@@ -51,6 +66,32 @@ class CheckpointSteps(KeeperSteps):
         """This node's new RDMA keys."""
         self._tables = IdTables()
         """Every node's, which the ranks load before their sends are released."""
+
+    def memo(self) -> _Memo:
+        ranks = (self._drained, self._ranks, self._locked, self._frozen, self._lost)
+        return _Memo(*ranks, self._uuids, self._exchange)
+
+    def take_over(self, memo: _Memo | None, begun: Collection[Entry]) -> dict[Entry, Undo]:
+        if memo:
+            self._drained, self._ranks, self._locked, self._frozen, self._lost = memo[:5]
+            self._uuids, self._exchange = memo.uuids, memo.exchange
+        if steps.DRAIN in begun:
+            self._job.verbs.hold()
+        if steps.CUDA_CHECKPOINT in begun:
+            self._job.gpus.doubt(self._locked)
+            with suppress(FileNotFoundError):
+                self._pin.enter_context(self._image.pinned())
+        return {
+            steps.QUIESCE: self._unlock,
+            steps.DRAIN: self._release,
+            steps.CUDA_CHECKPOINT: self._restore_and_disarm,
+            steps.DUMP: self._thaw,
+        }
+
+    def _restore_and_disarm(self) -> None:
+        """The dead keeper may have left a rank ready for a copy that never began."""
+        self._cuda_restore(staging := self._job.staging(self._image))
+        staging.discard(self._job.processes())
 
     @INSPECT.in_keeper
     def preflight(self, host: Host) -> Surveyed:
@@ -60,6 +101,7 @@ class CheckpointSteps(KeeperSteps):
         with_nccl = job.cut.nccl_ranks(ranks)
         gpu = job.gpus.survey(ranks, with_nccl, job.hooks.ranks(ranks))
         rdma = job.verbs.survey(ranks)
+        self._uuids = tuple(each.uuid for each in gpu.gpus)
         found = preflight.Inspection(ranks, gpu)
         shortages = found.shortages(job.node, shm.seen_from(job.namespaces.root, shm.FOLDER))
         if problems := [*found.problems, *gpu.problems, *rdma.problems, *shortages]:
@@ -158,9 +200,9 @@ class CheckpointSteps(KeeperSteps):
     @steps.CUDA_CHECKPOINT.in_keeper
     def cuda_checkpoint(self, drained: steps.DrainReports) -> Done:
         job, image, ranks = self._job, self._image, self._job.processes()
-        exchange = any(report.gpu_memory for report in drained.reports)
+        self._exchange = any(report.gpu_memory for report in drained.reports)
         staging = job.staging(image)
-        self._lease.will_undo(steps.CUDA_CHECKPOINT, lambda: self._cuda_restore(staging, exchange))
+        self._lease.will_undo(steps.CUDA_CHECKPOINT, lambda: self._cuda_restore(staging))
         if image.gpu.exists():
             self._pin.enter_context(image.pinned())
         job.verbs.seal(ranks, drained.reports, self._lease.bounded(self.attempt.limits.drain_seconds))
@@ -187,8 +229,7 @@ class CheckpointSteps(KeeperSteps):
         """
         job = self._job
         self._lease.start_pause()
-        timeout = self._lease.bounded(self.attempt.limits.drain_seconds)
-        processes.stop_descendants(job.namespaces.init, job.node, timeout, job.stopped)
+        job.freeze(self._lease.bounded(self.attempt.limits.drain_seconds))
         self._frozen = job.processes()
         self._lost += processes.dead(self._locked)
         self._demand_all_alive()
@@ -197,12 +238,12 @@ class CheckpointSteps(KeeperSteps):
         if late := [rank for rank in self._locked if rank.job_pid not in self._footprint.gpu.ranks]:
             raise NotQuiet(f"{late[0]} began to use CUDA after preflight")
 
-    def _cuda_restore(self, staging: Staging, exchange: bool) -> None:
+    def _cuda_restore(self, staging: Staging) -> None:
         self._thaw()
         ranks = self._job.processes()
         self._job.gpus.restore(ranks, {}, staging, self._saving)
         self._pin.close()
-        if exchange:
+        if self._exchange:
             self._register()
 
     def _register(self) -> None:
@@ -300,7 +341,7 @@ class CheckpointSteps(KeeperSteps):
             raise StepError(f"{ended[0]} ended during the checkpoint")
 
     def _gpus(self) -> tuple[str, ...]:
-        return tuple(gpu.uuid for gpu in self._footprint.gpu.gpus) if self._locked else ()
+        return self._uuids if self._locked else ()
 
     def _describe(self, verb: str, ranks: list[Process]) -> str:
         others = len(ranks) - 1 - len(self._locked)

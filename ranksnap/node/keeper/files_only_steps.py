@@ -1,15 +1,18 @@
 """The steps of `checkpoint --files-only`, which calls neither CRIU nor cuda-checkpoint."""
 
+from collections.abc import Collection
+
 from ranksnap.model import steps
 from ranksnap.model.errors import Refused
 from ranksnap.model.gpu import GpuUse
 from ranksnap.model.host import Footprint, Host
 from ranksnap.model.rdma import RdmaUse
+from ranksnap.model.step import Entry
 from ranksnap.model.steps import Done, IdTables, Nothing, Revived, Surveyed
 from ranksnap.node.job_files.root import owner_of
 from ranksnap.node.keeper import included
+from ranksnap.node.keeper.lease import Undo
 from ranksnap.node.keeper.steps import KeeperSteps
-from ranksnap.node.linux import processes
 from ranksnap.node.state.image import SavedJob
 from ranksnap.node.state.keeper_protocol import INSPECT
 
@@ -45,12 +48,14 @@ class FilesOnlySteps(KeeperSteps):
         job, image = self._job, self._image
         self._lease.will_undo(steps.DUMP, job.proceed)
         self._lease.start_pause()
-        timeout = self._lease.bounded(self.attempt.limits.drain_seconds)
-        processes.stop_descendants(job.namespaces.init, job.node, timeout, job.stopped)
+        job.freeze(self._lease.bounded(self.attempt.limits.drain_seconds))
         image.create()
         image.write(SavedJob(footprint=self._footprint, launch=job.launch, caller=job.caller.remote()))
         included.save(job, image.included, self.attempt.includes)
         return Done(note="files only")
+
+    def take_over(self, memo: None, begun: Collection[Entry]) -> dict[Entry, Undo]:
+        return {steps.DUMP: self._job.proceed}
 
     @steps.RESUME.in_keeper
     def resume(self, _: IdTables) -> Revived:

@@ -42,7 +42,16 @@ class Handle:
         if self._detach:
             self._connection.close()
         else:
-            threading.Thread(target=self._forward_signals, args=(job,), daemon=True).start()
+            self._listen(job)
+
+    def take_over(self, job: Workload, *, evicted: bool) -> None:
+        """For a `run` that was attached to a keeper which has died."""
+        self.attached, self.evicted = True, evicted
+        job.streams.go_on(self._connection)
+        self._listen(job)
+
+    def _listen(self, job: Workload) -> None:
+        threading.Thread(target=self._forward_signals, args=(job,), daemon=True).start()
 
     def report_end(self, reason: Departure, exit_code: int | None) -> None:
         self._send(Ended(kind="ended", exit=_EXIT_CODES.get(reason, exit_code or 0), reason=reason))
@@ -56,10 +65,14 @@ class Handle:
 
     def _forward_signals(self, job: Workload) -> None:
         with suppress(ValueError, KeyError, TypeError):
-            while frame := wire.receive(self._connection, limit=64):
+            while frame := wire.peek(self._connection, limit=64):
+                # In one call, so that a successor finds no half of a frame.
+                self._connection.recv(wire.HEADER.size + len(frame.data))
                 sent: Signal = frame.json()
                 number = signal.Signals(sent["signal"])
-                self.evicted |= number == signal.SIGTERM and "unsaved" in sent
+                if number == signal.SIGTERM and "unsaved" in sent:
+                    self.evicted = True
+                    job.changed()
                 processes.send_signal(_receiver(job.namespaces.init, number in _FROM_TERMINALS), number)
         job.end("killed")  # `run` stands for the job, so killing it kills the job
 

@@ -1,6 +1,7 @@
 """The keeper: one process for each job on each node. It owns the job, and outlives the agent."""
 
 import logging
+import os
 import signal
 import socket
 import threading
@@ -17,16 +18,19 @@ from ranksnap.model.os_errors import explained
 from ranksnap.model.record import Record
 from ranksnap.model.step import Step
 from ranksnap.model.steps import Done, Presence
-from ranksnap.node.keeper import file_steps
+from ranksnap.node.keeper import connections, file_steps
 from ranksnap.node.keeper.attempts import Attempts
 from ranksnap.node.keeper.attended_restore import AttendedRestore
 from ranksnap.node.keeper.barrier import Barrier
+from ranksnap.node.keeper.deputy import Deputy
 from ranksnap.node.keeper.handle import Handle
 from ranksnap.node.keeper.launch import start_command
 from ranksnap.node.keeper.lease import Lease
+from ranksnap.node.keeper.memo import Memo
+from ranksnap.node.keeper.orphans import Orphans
 from ranksnap.node.keeper.restore_steps import RestoreSteps
 from ranksnap.node.keeper.workload import Workload
-from ranksnap.node.linux import wire
+from ranksnap.node.linux import processes
 from ranksnap.node.state import keeper_protocol as protocol
 from ranksnap.node.state.job_folder import JobFolder, departure_event
 from ranksnap.node.state.keeper_protocol import Orders, Reply, Request
@@ -38,23 +42,49 @@ _PATIENCE_SECONDS = 5.0
 
 
 class Keeper:
-    def __init__(self, orders: Orders, handle: Handle | None) -> None:
+    def __init__(self, orders: Orders, handle: Handle | None, deputy: Deputy, memo: Memo | None) -> None:
+        """With a `memo`, it takes the place of a keeper that has died."""
+        kept = deputy.descriptors | (memo.job.descriptors if memo else set())
+        strays = processes.own_descriptors() - kept
         self._orders = orders
         self._handle = handle
+        self._deputy = deputy
+        self._writing = threading.Lock()
+        self._replaceable = False
+        """Until the job has been started or released, a keeper's death ends it."""
         stay = orders.stay
+        self._listener = socket.socket(fileno=orders.listener)
         self._folder = JobFolder.of(stay.keeper)
-        self._job = Workload(stay.node, self._folder, paths.tools(), orders.caller, orders.gpu_call_seconds)
-        self._lease = Lease()
+        terms = (paths.tools(), orders.caller, orders.gpu_call_seconds)
+        self._job = Workload(stay.node, self._folder, *terms, self._write_memo, memo.job if memo else None)
+        self._lease = Lease(changed=self._write_memo)
         self._barrier = Barrier(self._folder, self._lease)
         self._attempts = Attempts(self._job, stay, self._lease, self._barrier)
+        self._confirmed: Attempt | None = None
+        """One with `--stop` that has passed the barrier, and waits only for its commit."""
         self._dismissed_by: Attempt | None = None
         self._departure: NewEvent
         self._departed = threading.Event()
         self._answering: set[threading.Thread] = set()
+        if memo:
+            self._take_over(memo, strays)
+        else:
+            self._begin()
 
     def run(self) -> None:
-        orders, job = self._orders, self._job
+        job = self._job
         signal.signal(signal.SIGTERM, lambda *_: job.end("killed"))
+        if self._deputy.told_to_end:
+            job.end("killed")
+        threading.Thread(target=self._accept, daemon=True).start()
+        if not job.ended.is_set():  # a successor must not resume a job that was being ended
+            threading.Thread(target=self._watch_lease, daemon=True).start()
+        job.ended.wait()
+        self._barrier.outlast()
+        self._wind_up()
+
+    def _begin(self) -> None:
+        orders, job = self._orders, self._job
         if orders.restore:
             self._attempts.current = restore = (
                 AttendedRestore(job, self._lease, orders, self._handle)
@@ -69,11 +99,35 @@ class Keeper:
             self._handle.take_streams(job)
             self._handle.attach(job, orders.warning)
             job.streams.begin()
-        threading.Thread(target=self._accept, daemon=True).start()
-        threading.Thread(target=self._watch_lease, daemon=True).start()
-        job.ended.wait()
-        self._barrier.outlast()
-        self._wind_up()
+            self._become_replaceable()
+
+    def _take_over(self, memo: Memo, strays: set[int]) -> None:
+        """`strays` are the dead keeper's other descriptors. Its calls end once they find them closed."""
+        job = self._job
+        self._confirmed, self._dismissed_by = memo.confirmed, memo.dismissed_by
+        orphans = Orphans(job, self._deputy.orphans, self._orders.gpu_call_seconds)
+        self._attempts.take_over(memo.attempts, orphans.outwait, memo.confirmed)
+        waiting = {fd: connections.accepted_by(self._listener, fd) for fd in strays}
+        for fd in (fd for fd, connection in waiting.items() if not connection):
+            os.close(fd)
+        if self._handle:
+            self._handle.take_over(job, evicted=memo.evicted)
+        else:
+            job.streams.go_on(None)
+        self._become_replaceable()
+        for connection in filter(None, waiting.values()):
+            self._start_serving(connection)
+
+    def _become_replaceable(self) -> None:
+        self._replaceable = True
+        self._write_memo()
+
+    def _write_memo(self) -> None:
+        if self._replaceable:
+            with self._writing:
+                job, attempts = self._job.memo(), self._attempts.memo()
+                evicted = bool(self._handle and self._handle.evicted)
+                self._deputy.slate.write(Memo(job, attempts, self._confirmed, self._dismissed_by, evicted))
 
     def _watch_lease(self) -> None:
         while True:
@@ -99,6 +153,7 @@ class Keeper:
         if by and reason in ("stopped", "killed"):
             self._departure = self._departure.replace(actor=by.actor, operation=by.operation)
         with suppress(OSError):  # on a full disk, the agent still hears of it below
+            self._departure = self._folder.departure() or self._departure  # an earlier keeper's stands
             self._folder.write_departure(self._departure)
         self._departed.set()
         # The agent hangs up once the ledger knows, so what follows `run` in a script sees the job gone.
@@ -114,24 +169,26 @@ class Keeper:
         return self._dismissed_by is not None and self._dismissed_by == self._orders.restore
 
     def _accept(self) -> None:
-        listener = socket.socket(fileno=self._orders.listener)
         while True:
             try:
-                connection = listener.accept()[0]
+                connection = self._listener.accept()[0]
             except OSError as error:  # out of descriptors, for now
                 log.warning("cannot accept a connection: %s", error)
                 time.sleep(1)
                 continue
-            thread = threading.Thread(target=self._serve, args=(connection,), daemon=True)
-            thread.start()
-            self._answering = {thread, *(other for other in self._answering if other.is_alive())}
+            self._start_serving(connection)
+
+    def _start_serving(self, connection: socket.socket) -> None:
+        thread = threading.Thread(target=self._serve, args=(connection,), daemon=True)
+        thread.start()
+        self._answering = {thread, *(other for other in self._answering if other.is_alive())}
 
     def _serve(self, connection: socket.socket) -> None:
         with connection, suppress(ConnectionError):
-            if not (frame := wire.receive(connection)):
-                return
             try:
-                reply = Reply.of(self._answer(Request.model_validate_json(frame.data), connection))
+                if (request := connections.request_on(connection)) is None:
+                    return
+                reply = Reply.of(self._answer(Request.model_validate_json(request), connection))
             except Exception as error:
                 if self._job.ended.is_set():
                     self._barrier.give_up()
@@ -140,8 +197,7 @@ class Keeper:
                 log.warning("%s", error, exc_info=not isinstance(error, RanksnapError))
                 cause = explained(error, "the job's keeper")
                 reply = Reply.of(error if isinstance(error, RanksnapError) else StepError(cause))
-            wire.send(connection, reply.model_dump_json().encode())
-            connection.recv(1)
+            connections.answer(connection, reply.model_dump_json().encode())
 
     def _answer(self, request: Request, connection: socket.socket) -> Record:
         job, attempt = self._job, request.attempt
@@ -180,6 +236,8 @@ class Keeper:
             case protocol.CONFIRM:
                 self._lease.demand(attempt)
                 self._barrier.passed(attempt)
+                self._confirmed = attempt
+                self._write_memo()
                 return Done()
             case protocol.UNDO:
                 job.demand_running()
@@ -187,4 +245,7 @@ class Keeper:
             case protocol.INSPECT:
                 who = f"the keeper of job {attempt.job} on {job.node}"
                 release.RUNNING.demand_server(attempt.limits.server, who)
-        return self._attempts.step(attempt, step, argument)
+        result = self._attempts.step(attempt, step, argument)
+        if step is steps.RELEASE:
+            self._become_replaceable()
+        return result

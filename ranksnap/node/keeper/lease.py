@@ -9,9 +9,9 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 from ranksnap.model.attempt import Attempt
 from ranksnap.model.errors import RankLost, RanksnapError, StepError
@@ -22,11 +22,24 @@ T = TypeVar("T")
 Undo = Callable[[], None]
 
 RETRY_SECONDS = 2.0
+_DIED = "the job's keeper died, and another has taken over"
+
+
+class LeaseMemo(NamedTuple):
+    attempt: Attempt | None
+    closed: str | None
+    to_undo: tuple[str, ...]
+    paused_at: float | None
 
 
 class Lease:
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self, clock: Callable[[], float] = time.monotonic, changed: Callable[[], None] = lambda: None
+    ) -> None:
+        """`changed` has a new memo written."""
         self._clock = clock
+        self._changed = changed
+        self._taken_over = False
         self._turn = threading.Lock()
         """Held through a step or an undo, which nothing interrupts."""
         self._state = threading.Lock()
@@ -44,16 +57,34 @@ class Lease:
     def holding(self) -> bool:
         return bool(self._undos)
 
+    def memo(self) -> LeaseMemo:
+        return LeaseMemo(self._attempt, self._closed, tuple(map(str, self._undos.copy())), self._paused_at)
+
+    def take_over(self, memo: LeaseMemo, undos: Mapping[Entry, Undo], *, needs_no_step: bool) -> None:
+        """The attempt is closed, and undone at the next tick, since its steps' results are lost.
+
+        One that needs no further step stays open, and so keeps the job paused as its own keeper would have.
+        """
+        self._attempt, self._closed, _, self._paused_at = memo
+        self._undos, self._taken_over, self._deadline = dict(undos), True, self._clock()
+        if self._attempt and needs_no_step and not self._closed:
+            self._deadline += self._attempt.limits.lease_seconds
+        else:
+            self._close(_DIED)
+
     def step(self, attempt: Attempt, key: str, do: Callable[[], T]) -> T:
         """Runs `do` once for this key. A repeat gives the same result, or the same error."""
         with self._turn:
             self._adopt(attempt)
+            if self._taken_over:
+                self._close(_DIED)
             if key not in self._results:
                 self.demand(attempt)
                 try:
                     self._results[key] = do()
                 except RanksnapError as error:
                     self._results[key] = error
+                self._changed()
             if isinstance(result := self._results[key], RanksnapError):
                 raise result
             return cast(T, result)
@@ -61,6 +92,7 @@ class Lease:
     def will_undo(self, step: Entry, undo: Undo) -> None:
         """A step calls this before it changes anything."""
         self._undos.setdefault(step, undo)
+        self._changed()
 
     def start_pause(self) -> None:
         """A step calls this when it first holds the job up."""
@@ -80,6 +112,7 @@ class Lease:
         """
         steps = list(self._undos)
         wanted = steps if through is None else steps[steps.index(through) :] if through in steps else []
+        self._changed()  # a successor must not take an attempt for open whose ranks have run
         for step in reversed(wanted):
             try:
                 self._undos[step]()
@@ -88,6 +121,7 @@ class Lease:
                 self._failures[step] = str(error)
             else:
                 del self._undos[step]
+                self._changed()
         if not self._undos:
             self.end_pause()
         failed = wanted if through is None else [through]
@@ -167,6 +201,8 @@ class Lease:
             with self._state:
                 self._attempt, self._closed, self._deadline = attempt, None, math.inf
                 self._results, self.pause_seconds = {}, None
+                self._taken_over = False
+            self._changed()
 
     def _close(self, reason: str) -> None:
         with self._state:

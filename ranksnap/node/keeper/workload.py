@@ -2,14 +2,17 @@
 
 import signal
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from ranksnap.model.errors import StepError
 from ranksnap.model.job import Departure
 from ranksnap.model.process import Process
 from ranksnap.node.criu.criu import Criu
 from ranksnap.node.gpu import Gate, Gpus, Staging
+from ranksnap.node.gpu.states import GpusMemo
 from ranksnap.node.job_files.root import JobRoot, owner_of
 from ranksnap.node.linux import processes, tcp
 from ranksnap.node.linux.caller import Caller
@@ -18,8 +21,8 @@ from ranksnap.node.ranks.collectives import Cut
 from ranksnap.node.ranks.hooks import Hooks
 from ranksnap.node.ranks.rdma import Verbs
 from ranksnap.node.sandbox import shm
-from ranksnap.node.sandbox.namespaces import Namespaces
-from ranksnap.node.sandbox.streams import Streams
+from ranksnap.node.sandbox.namespaces import Namespaces, NamespacesMemo
+from ranksnap.node.sandbox.streams import Streams, StreamsMemo
 from ranksnap.node.state.image import Image
 from ranksnap.node.state.job_folder import JobFolder
 from ranksnap.node.state.keeper_protocol import Launch
@@ -28,32 +31,80 @@ _SECRETS = ("RANKSNAP_TOKEN", "RANKSNAP_TEMPORAL_API_KEY", "RANKSNAP_DATABASE")
 """The job does not get these, or they would be in every checkpoint."""
 
 
+class WorkloadMemo(NamedTuple):
+    launch: Launch
+    caller: Caller
+    namespaces: NamespacesMemo
+    streams: StreamsMemo
+    gpus: GpusMemo
+    stopped: list[int]
+    awaiting_keys: bool
+    departure: tuple[Departure, int | None] | None
+
+    @property
+    def descriptors(self) -> set[int]:
+        """Those that a successor must not close."""
+        blocks = self.gpus.memory.descriptors.values() if self.gpus.memory else ()
+        return {self.namespaces.pidfd, self.namespaces.lifeline, *self.streams.outputs.values(), *blocks}
+
+
 class Workload:
     launch: Launch
     caller: Caller
     streams: Streams
 
     def __init__(
-        self, node: str, folder: JobFolder, tools: Path, caller: Caller | None, gpu_call_seconds: float
+        self,
+        node: str,
+        folder: JobFolder,
+        tools: Path,
+        caller: Caller | None,
+        gpu_call_seconds: float,
+        changed: Callable[[], None],
+        memo: WorkloadMemo | None,
     ) -> None:
+        """`changed` has a new memo written. With a `memo`, the job is one whose keeper has died."""
+        self.changed = changed
         self.node = node
         self.tools = tools
         self.ended = threading.Event()
         self.departure: tuple[Departure, int | None] = ("lost", None)
         self._folder = folder
-        self._ending = threading.Lock()
+        self._ending = threading.RLock()  # a signal's handler takes it too
+        self._is_ending = False
+        if memo and memo.departure:
+            self.end(*memo.departure)
         self.namespaces = Namespaces(
-            caller, lambda code: self.end("lost" if code is None else "exited", code)
+            caller,
+            lambda code: self.end("lost" if code is None else "exited", code),
+            memo=memo.namespaces if memo else None,
         )
         self._control = control = shm.seen_from(self.namespaces.root, shm.CONTROL)
         self.gate = Gate(control)
-        self.gpus = Gpus(tools, gpu_call_seconds, self.gate)
-        self.verbs = Verbs(control)
+        self.gpus = Gpus(tools, gpu_call_seconds, self.gate, changed)
+        self.verbs = Verbs(control, changed)
         self.cut = Cut(control)
         self.hooks = Hooks(control)
         self.network = NetworkLock(tools)
         self.stopped: list[int] = []
         """The processes that ranksnap has stopped, and must continue."""
+        if memo:
+            self.launch, self.caller, self.stopped = memo.launch, memo.caller, memo.stopped
+            self.streams = Streams(folder.log, memo.caller.uid, memo.caller.gid, memo.streams)
+            self.gpus.take_over(memo.gpus)
+            self.verbs.awaiting_keys = memo.awaiting_keys
+
+    def memo(self) -> WorkloadMemo:
+        return WorkloadMemo(
+            self.launch,
+            self.caller,
+            self.namespaces.memo(),
+            self.streams.memo(),
+            self.gpus.memo(),
+            self.stopped,
+            self.verbs.awaiting_keys,
+            self.departure if self._is_ending else None,
+        )
 
     def belong_to(self, launch: Launch, caller: Caller) -> None:
         env = {name: value for name, value in launch.env.items() if name not in _SECRETS}
@@ -75,6 +126,13 @@ class Workload:
     def processes(self) -> list[Process]:
         return list(filter(None, (processes.describe(pid, self.node) for pid in self.pids())))
 
+    def freeze(self, timeout: float) -> None:
+        def note(pids: list[int]) -> None:
+            self.stopped = [*self.stopped, *pids]
+            self.changed()
+
+        processes.stop_descendants(self.namespaces.init, self.node, timeout, note)
+
     def proceed(self) -> None:
         """Children first, so that no parent finds one stopped."""
         processes.send_signal(reversed(self.stopped), signal.SIGCONT)
@@ -91,8 +149,9 @@ class Workload:
     def end(self, reason: Departure, exit_code: int | None = None) -> None:
         """Asks the keeper to wind up. Only the first reason counts."""
         with self._ending:
-            if not self.ended.is_set():
-                self.departure = reason, exit_code
+            if not self._is_ending:
+                self.departure, self._is_ending = (reason, exit_code), True
+                self.changed()
                 self.ended.set()
 
     def demand_running(self) -> None:

@@ -2,11 +2,12 @@
 
 import os
 import re
+import select
 import signal
 import socket
 import struct
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import NamedTuple
 
@@ -70,6 +71,10 @@ def descriptors(pid: int) -> Iterator[tuple[int, str]]:
     for fd in _numbers(pid, "fd"):
         with suppress(*_GONE):
             yield fd, os.readlink(f"/proc/{pid}/fd/{fd}")
+
+
+def own_descriptors() -> set[int]:
+    return {fd for fd, _ in descriptors(os.getpid())}
 
 
 def borrowed(pid: int, fd: int) -> AbstractContextManager[int]:
@@ -153,6 +158,12 @@ def dead(ranks: Iterable[Process]) -> list[Process]:
     return [rank for rank in ranks if not alive(rank)]
 
 
+def ends_within(pidfd: int, seconds: float | None) -> bool:
+    """The process need not be a child. None waits for ever."""
+    (poll := select.poll()).register(pidfd, select.POLLIN)
+    return bool(poll.poll(None if seconds is None else max(0, seconds) * 1000))
+
+
 def state(tid: int) -> str:
     """Its letter. A thread that is gone has that of the dead."""
     return next(iter(stat_fields(tid)), "X")
@@ -168,8 +179,8 @@ def send_signal(pids: Iterable[int], number: int) -> None:
             os.kill(pid, number)
 
 
-def stop_descendants(init: int, node: str, timeout: float, stopped: list[int]) -> None:
-    """Stops all that runs below `init`, and adds each process to `stopped` before it is signalled.
+def stop_descendants(init: int, node: str, timeout: float, note: Callable[[list[int]], None]) -> None:
+    """Stops all that runs below `init`, and gives each process to `note` before it is signalled.
 
     Parents stop before their children are listed. So none can fork, or reap a child whose number is
     then reused; and one that is in `vfork` is not left waiting for a stopped child. A process that its
@@ -180,7 +191,7 @@ def stop_descendants(init: int, node: str, timeout: float, stopped: list[int]) -
     while level := [child for pid in seen for child in children(pid) if child not in seen]:
         seen.update(level)
         running = [pid for pid in level if not _at_rest(pid)]
-        stopped += running
+        note(running)
         send_signal(running, signal.SIGSTOP)
         while running := [pid for pid in running if not _at_rest(pid)]:
             if time.monotonic() > deadline:

@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import os
+import signal
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -10,6 +11,7 @@ from functools import cache
 from typing import NamedTuple
 
 CLONE_NEWTIME = 0x80
+_CLONE_FILES = 0x400
 CLONE_NEWNS = 0x20000
 CLONE_NEWUTS = 0x4000000
 CLONE_NEWIPC = 0x8000000
@@ -20,6 +22,7 @@ MS_NOSUID, MS_NODEV, MS_NOEXEC = 2, 4, 8
 MS_BIND, MS_REC, MS_SLAVE = 0x1000, 0x4000, 0x80000
 _MNT_DETACH = 2
 
+_PR_SET_NAME = 15
 PR_SET_SECCOMP = 22
 PR_CAPBSET_READ, PR_CAPBSET_DROP = 23, 24
 PR_SET_CHILD_SUBREAPER = 36
@@ -36,6 +39,7 @@ _CAPABILITIES_HEADER, _CAPABILITY_SETS = struct.pack("=Ii", 0x20080522, 0), stru
 _BY_NUMBER = {
     **{"fsopen": 430, "fsconfig": 431, "fsmount": 432, "openat2": 437, "pidfd_getfd": 438},
     "mount_setattr": 442,
+    "clone": {"x86_64": 56, "aarch64": 220, "ppc64le": 120}.get(os.uname().machine, -1),
     "kcmp": {"x86_64": 312, "aarch64": 272}.get(os.uname().machine, -1),
     "setgroups": {"x86_64": 116, "aarch64": 159, "ppc64le": 81}.get(os.uname().machine, -1),
 }
@@ -64,6 +68,16 @@ def closing(fd: int) -> Iterator[int]:
         yield fd
     finally:
         os.close(fd)
+
+
+def fork_sharing_descriptors() -> int:
+    """As `os.fork`, for a process with one thread. What either of the two opens or closes, both do."""
+    return _named("clone", _CLONE_FILES | signal.SIGCHLD, 0, 0, 0, 0)
+
+
+def set_name(name: str) -> None:
+    """The one that `ps` shows."""
+    _named("prctl", _PR_SET_NAME, name, 0, 0, 0)
 
 
 def unshare(flags: int) -> None:

@@ -71,6 +71,16 @@ def receive(sock: socket.socket, limit: int = MAX_FRAME, *, with_fds: bool = Fal
         return None
 
 
+def peek(sock: socket.socket, limit: int) -> Frame | None:
+    """Waits for the next frame, and leaves it in the socket. None unless it came whole, within the limit."""
+    with suppress(ConnectionError, struct.error):
+        start = sock.recv(HEADER.size + limit, socket.MSG_PEEK)
+        kind, size = HEADER.unpack_from(start)
+        if len(data := start[HEADER.size : HEADER.size + size]) == size:
+            return Frame(kind, data, [])
+    return None
+
+
 def _read(sock: socket.socket, size: int) -> bytes:
     data = bytearray()
     while len(data) < size:

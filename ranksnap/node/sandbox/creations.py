@@ -5,7 +5,7 @@ import signal
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ranksnap.model.errors import StepError
 from ranksnap.model.host import OpenFile
@@ -19,6 +19,14 @@ _SETTLE_SECONDS = 2.0
 
 class _Ask(Protocol):
     def __call__(self, order: Order, fds: Sequence[int] = (), patience: float | None = None) -> Answer: ...
+
+
+class CreationsMemo(NamedTuple):
+    stamp: Stamp
+    saved_any: bool
+    since: int
+    working: str
+    folders: dict[str, str | None]
 
 
 class Creations:
@@ -37,6 +45,12 @@ class Creations:
 
     def begin(self, job: str, uid: int, working: str, part: str | None = None) -> None:
         self.stamp, self.working = Stamp(job, uid, part or secrets.token_hex(4)), working
+
+    def memo(self) -> CreationsMemo:
+        return CreationsMemo(self.stamp, self._saved_any, self.since, self.working, self.folders.copy())
+
+    def take_over(self, memo: CreationsMemo) -> None:
+        self.stamp, self._saved_any, self.since, self.working, self.folders = memo
 
     def cover(self, point: str, mount: int) -> None:
         """Before the job runs: a file system on which it may yet name a temporary folder."""

@@ -10,47 +10,80 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import cast
+from typing import NamedTuple, cast
 
 from ranksnap.model.errors import StepError
 from ranksnap.node.linux import cgroups, processes, seccomp, syscalls, wire
 from ranksnap.node.linux.caller import Caller, opened_mounts
-from ranksnap.node.sandbox.creations import Creations
+from ranksnap.node.sandbox.creations import Creations, CreationsMemo
 from ranksnap.node.sandbox.init_protocol import Answer, Order, Setup, Spawn, User, report
+
+
+class NamespacesMemo(NamedTuple):
+    init: int
+    pidfd: int
+    lifeline: int
+    filters: list[str]
+    creations: CreationsMemo
 
 
 class Namespaces:
     def __init__(
-        self, caller: Caller | None, on_exit: Callable[[int | None], object], root: Path | None = None
+        self,
+        caller: Caller | None,
+        on_exit: Callable[[int | None], object],
+        root: Path | None = None,
+        memo: NamespacesMemo | None = None,
     ) -> None:
         """Copies the caller's mounts, or else the keeper's. `on_exit` gets None if init itself died.
 
-        `root` is a mount among them that takes the place of `/`.
+        `root` is a mount among them that takes the place of `/`. With a `memo`, the namespaces exist, and
+        their init turns to this process once the last keeper's socket has been closed.
         """
         self.container = bool(caller and caller.container)
         self.has_nodes_files = not (self.container or root)
-        self._filters = _filters(caller.pid) if caller and caller.pid and self.container else []
         self._on_exit = on_exit
         self._turn = threading.Lock()
         self._answers: SimpleQueue[Answer | None] = SimpleQueue()
         """None once init has died."""
         self._closed = False
         self.creations = Creations(self._ask)
-        syscalls.prctl(syscalls.PR_SET_CHILD_SUBREAPER, 1)  # so that `close` can wait for init
         self._socket, theirs = socket.socketpair()
-        with theirs, opened_mounts(caller) as mounts:
+        with theirs:
+            self.init = self._take_over(memo, theirs) if memo else self._make(caller, root, theirs)
+        self.root = Path(f"/proc/{self.init}/root")
+        """The job's `/`, as the keeper reaches it."""
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def _make(self, caller: Caller | None, root: Path | None, theirs: socket.socket) -> int:
+        self._filters = _filters(caller.pid) if caller and caller.pid and self.container else []
+        syscalls.prctl(syscalls.PR_SET_CHILD_SUBREAPER, 1)  # so that `close` can reap init
+        self._lifeline, far_end = socket.socketpair()
+        with theirs, far_end, opened_mounts(caller) as mounts:
             setup = Setup(container=self.container, root=str(root) if root else None)
             wire.send_json(self._socket, setup, mounts)
-            command = [sys.executable, "-m", "ranksnap.node.init", str(theirs.fileno())]
-            made = subprocess.run(command, pass_fds=[theirs.fileno()], stdout=subprocess.PIPE, check=False)
+            fds = [theirs.fileno(), far_end.fileno()]
+            command = [sys.executable, "-m", "ranksnap.node.init", *map(str, fds)]
+            made = subprocess.run(command, pass_fds=fds, stdout=subprocess.PIPE, check=False)
         frame = wire.receive(self._socket)
         ready = report(frame) if frame else wire.Failed(kind="error", error="init exited")
         if ready["kind"] == "error":
             raise StepError(f"cannot make the job's namespaces: {ready['error']}. See docs/limits.md.")
-        self.init = int(made.stdout)
-        self.root = Path(f"/proc/{self.init}/root")
-        """The job's `/`, as the keeper reaches it."""
-        threading.Thread(target=self._listen, daemon=True).start()
+        self._pidfd = os.pidfd_open(init := int(made.stdout))
+        return init
+
+    def _take_over(self, memo: NamespacesMemo, theirs: socket.socket) -> int:
+        self._filters, self._pidfd = memo.filters, memo.pidfd
+        self._lifeline = socket.socket(fileno=memo.lifeline)
+        self.creations.take_over(memo.creations)
+        with suppress(ConnectionError):
+            wire.send(self._lifeline, b"", fds=[theirs.fileno()])
+        # The pid of an init that has ended may be another process's by now, and none has 0.
+        return 0 if processes.ends_within(self._pidfd, 0) else memo.init
+
+    def memo(self) -> NamespacesMemo:
+        lifeline = self._lifeline.fileno()
+        return NamespacesMemo(self.init, self._pidfd, lifeline, self._filters, self.creations.memo())
 
     def start(
         self, caller: Caller, argv: Sequence[str], env: dict[str, str], cwd: str, streams: Sequence[int]
@@ -83,8 +116,11 @@ class Namespaces:
         """Ends every process of the job, and returns once they are gone."""
         if not self._closed:
             self._closed = True
-            os.kill(self.init, signal.SIGKILL)
-            os.waitpid(self.init, 0)
+            with suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+            processes.ends_within(self._pidfd, None)
+            with suppress(ChildProcessError):  # after a keeper's death, it is the deputy's child
+                os.waitid(os.P_PIDFD, self._pidfd, os.WEXITED)
 
     def _spawn(self, order: Spawn, streams: Sequence[int]) -> int:
         with ExitStack() as stack:

@@ -6,11 +6,14 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from ranksnap.node.linux import wire
 
 LOG_LIMIT = 16 << 20
 """A log is started again at this size, and the part before is kept."""
+_PIECE = 32 << 10
+"""The kernel sends a frame of this size whole or not at all, so a keeper that dies leaves no half of one."""
 
 
 def _older(log: Path) -> Path:
@@ -21,22 +24,33 @@ def read_log(log: Path) -> bytes:
     return b"".join(part.read_bytes() for part in (_older(log), log) if part.exists())
 
 
+class StreamsMemo(NamedTuple):
+    outputs: dict[int, int]
+    inodes: tuple[int, ...]
+
+
 class Streams:
     """Copies what the job writes to its log, and to `ranksnap run` while that is attached."""
 
-    def __init__(self, log: Path, uid: int, gid: int) -> None:
+    def __init__(self, log: Path, uid: int, gid: int, memo: StreamsMemo | None = None) -> None:
         self._log = log
         self._file = log.open("ab", buffering=0)
         self.writing = threading.Lock()
         """Also for whoever else writes to the handle."""
         self._handle: socket.socket | None = None
         self._pumps: list[threading.Thread] = []
+        if memo:
+            self._outputs, self.inodes = memo
+            return
         (stdin, self._input), (out, stdout), (err, stderr) = os.pipe(), os.pipe(), os.pipe()
         self._outputs = {wire.STDOUT: out, wire.STDERR: err}
         self.job_ends = (stdin, stdout, stderr)
         self.inodes = tuple(os.fstat(fd).st_ino for fd in self.job_ends)
         for fd in self.job_ends:
             os.fchown(fd, uid, gid)  # or the job could not open /dev/stdout
+
+    def memo(self) -> StreamsMemo:
+        return StreamsMemo(self._outputs, self.inodes)
 
     def attach(self, handle: socket.socket) -> int:
         """Called before `begin`. Returns the writing end of the job's input, which is otherwise empty."""
@@ -47,6 +61,11 @@ class Streams:
         """Called once the job holds its ends."""
         for fd in (self._input, *self.job_ends):
             os.close(fd)
+        self.go_on(self._handle)
+
+    def go_on(self, handle: socket.socket | None) -> None:
+        """All that a keeper's successor calls."""
+        self._handle = handle
         self._pumps = [
             threading.Thread(target=self._pump, args=o, daemon=True) for o in self._outputs.items()
         ]
@@ -63,7 +82,7 @@ class Streams:
             pump.join(timeout)
 
     def _pump(self, kind: int, fd: int) -> None:
-        while data := os.read(fd, 1 << 16):
+        while data := os.read(fd, _PIECE):
             self._pass_on(kind, data)
 
     def tell(self, note: str) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 FOLDER = Path(os.environ.get("STEP_TRAPS", "/nonexistent"))
 NODE = os.environ.get("RANKSNAP_NODE", "server")
-WITHOUT_RETURN = ("before-dump", "rights", "resume", "release", "stop", "commit")
+WITHOUT_RETURN = ("before-dump", "rights", "resume", "release", "stop", "commit", "winding-up")
 
 
 def spring(step):
@@ -81,12 +81,14 @@ def trap_keeper():
     """Every step of the table that the keeper has a method for gets a trap under its own name."""
     from ranksnap.model.step import Step
     from ranksnap.node.keeper.checkpoint_steps import CheckpointSteps
+    from ranksnap.node.keeper.keeper import Keeper
     from ranksnap.node.keeper.restore_steps import RestoreSteps
 
     find = Step.method_of
     Step.method_of = lambda step, owner: (method := find(step, owner)) and trapped(method, step.name)
     trap_call(CheckpointSteps, "dump", "before-dump")
     trap_call(CheckpointSteps, "_save_files", "mid-dump")
+    trap_call(Keeper, "_wind_up", "winding-up")
     trap_call(RestoreSteps, "_demand_rights", "rights")
 
 

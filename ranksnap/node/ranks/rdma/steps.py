@@ -3,7 +3,7 @@
 import secrets
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -52,7 +52,9 @@ def _table_lines(tables: Sequence[IdTable]) -> Iterator[str]:
 class Verbs:
     """Every call may be repeated. What a restore needs is in the job, and so in its checkpoint."""
 
-    def __init__(self, control: Path) -> None:
+    def __init__(self, control: Path, changed: Callable[[], None] = lambda: None) -> None:
+        """`changed` is called when `awaiting_keys` has."""
+        self._changed = changed
         self._channel = Channel(control, "verbs", _ANSWER_SECONDS)
         self._identity = Identity(self._channel)
         self._turn = threading.Lock()
@@ -60,7 +62,7 @@ class Verbs:
         self._held = False
         """Whether an operation has the ranks: from a drain or a rebuild until the release."""
         self._mark = secrets.token_hex(8)
-        self._awaiting_keys = False
+        self.awaiting_keys = False
 
     def members(self, processes: Sequence[Process]) -> list[Process]:
         """Those that use verbs."""
@@ -86,7 +88,7 @@ class Verbs:
 
     def drain(self, processes: Sequence[Process], timeout: float) -> DrainReport:
         """Holds new sends and waits for those in flight. Raises `NotQuiet`, naming the queue pair."""
-        self._hold()
+        self.hold()
         self._channel.close_gate()
         if not self._identity.devices():  # a survey reads them, outside the pause
             self._identity.record()
@@ -112,7 +114,7 @@ class Verbs:
         ]
         if sum(report.ranks > 0 for report in reports) > 1 and any(report.gpu_memory for report in reports):
             lines.append("await-keys\n")
-            self._awaiting_keys = True
+            self._await_keys(True)
         self._wait(processes, "seal", timeout, "".join(lines))
         # Sealed ranks cannot change any more, so this look is the one that counts.
         answers, problems = self._inspect(processes)
@@ -132,7 +134,7 @@ class Verbs:
 
     def rebuild(self, processes: Sequence[Process]) -> IdTable:
         """Makes new objects, on this node's devices, for ranks that CRIU has just restored."""
-        self._hold()
+        self.hold()
         self._identity.publish()
         adapters = self._table(self._channel.ask(processes, "rebuild", timeout=_WORK_SECONDS)).adapters
         return IdTable(adapters=adapters, changed=bool(adapters))
@@ -142,13 +144,13 @@ class Verbs:
         if any(table.changed for table in tables):
             self._publish(tables)
         self._channel.ask(processes, "connect", timeout=_WORK_SECONDS)
-        self._awaiting_keys = False
+        self._await_keys(False)
 
     def release(self, processes: Sequence[Process]) -> None:
         """The undo of `drain` and `seal`."""
         body = ""
         with ExitStack() as afterwards:
-            if not self._awaiting_keys:  # a process that began now would send under the old keys
+            if not self.awaiting_keys:  # a process that began now would send under the old keys
                 afterwards.callback(self._channel.open_gate)
             afterwards.callback(lambda: self._channel.ask(processes, "release", body))
             if any(answer.body for answer in self._channel.ask(processes, "pending")):
@@ -170,9 +172,14 @@ class Verbs:
                 self._channel.open_gate()
             elif order.marks:
                 table = self.register_gpu_memory(processes)
-            return KeyStanding(mark=self._mark, waiting=self._awaiting_keys, table=table)
+            return KeyStanding(mark=self._mark, waiting=self.awaiting_keys, table=table)
 
-    def _hold(self) -> None:
+    def _await_keys(self, awaiting: bool) -> None:
+        self.awaiting_keys = awaiting
+        self._changed()
+
+    def hold(self) -> None:
+        """Until `release`, `exchange_keys` leaves the ranks alone."""
         with self._turn:
             self._held, self._mark = True, secrets.token_hex(8)
 
