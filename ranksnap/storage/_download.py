@@ -1,5 +1,6 @@
 """Brings one node's image back, chunk by chunk, each verified before it is written into place."""
 
+import asyncio
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
@@ -11,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ranksnap.model.errors import StepError, Unavailable
-from ranksnap.storage import _chunks, _image, _layout, _tasks
+from ranksnap.model.manifest import Tree
+from ranksnap.storage import _chunks, _image, _index, _layout, _tasks
 from ranksnap.storage._index import Extents, Index
 from ranksnap.storage._objects import Data, Objects
 from ranksnap.storage._retries import patience
@@ -36,6 +38,14 @@ class Damaged(Exception):
 
 
 async def download(
+    objects: Objects, tree: Tree, folder: Path, progress: Callable[[int], None], trusted: str | None
+) -> None:
+    """The first release's agent loads this file at its first restore, which may follow an upgrade."""
+    index = await asyncio.to_thread(_index.decode, await objects.get(_layout.tree(tree.digest)), tree.digest)
+    await download_files(objects, index, folder, progress, [trusted] if trusted else [])
+
+
+async def download_files(
     objects: Objects, index: Index, folder: Path, progress: Callable[[int], None], trusted: Collection[str]
 ) -> None:
     async with _tasks.threads() as threads:

@@ -28,7 +28,7 @@ class StoredImage:
         """As `Store.download`, for these files. `trusted` names subfolders."""
         index = await asyncio.to_thread(self._index.only, names)
         with patience():
-            await _download.download(self._objects, index, folder, progress, trusted)
+            await _download.download_files(self._objects, index, folder, progress, trusted)
 
     async def stream(self, names: Collection[str]) -> Stream:
         """Nothing is read until the stream is given a sink."""

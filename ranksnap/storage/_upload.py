@@ -29,7 +29,7 @@ async def upload(
     node: str,
     like: Sequence[Tree] | None,
     progress: Callable[[int], None],
-    streamed: Collection[str],
+    streamed: Collection[str] = (),  # the first release's agent loads this file late, and passes none
 ) -> Tree:
     await _retention.refuse_if_dropped(objects, checkpoint)
     job, node = _layout.tag(job), _layout.tag(node)
