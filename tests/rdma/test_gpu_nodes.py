@@ -64,7 +64,8 @@ def test_sixteen_ranks_are_saved_and_moved_to_other_gpus_and_their_sums_stay_rig
         advance()
 
         job.stop()
-        assert job.on_both("grep -c OFDLCK /proc/locks; true") == ["0\n"] * 2, "GPU memory is still in use"
+        # The fake driver's memory is in use for as long as it has such a lock.
+        job.wait(lambda: "OFDLCK" not in "".join(job.on_both("cat /proc/locks")), "the GPUs to be freed")
         job.restore(*SWAPPED)
         advance()
         assert buses(job) == before[8:] + before[:8]
