@@ -67,6 +67,7 @@ def test_run_follows_a_released_agent_and_keeper_from_a_restore_to_a_failed_stop
         assert set(heard(agent)) == {
             *("job", "size", "node", "detach", "argv", "env", "cwd", "includes", "index", "others"),
             *("restore_wait", "periodic"),
+            "own_gpu_memory",  # which a released agent ignores
         }
         send(agent, {"note": "it waits.", "waiting": True, "early": False})
         send(agent, {"note": None, "waiting": False, "early": False})
