@@ -16,7 +16,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ranksnap.storage import _chunks, _image, _tasks
+from ranksnap.storage import _chunks, _image, _layout, _tasks
 from ranksnap.storage._cutting import MAX_BATCH
 from ranksnap.storage._download import Damaged, Extent, by_pack, reported
 from ranksnap.storage._index import Extents, Index
@@ -50,7 +50,7 @@ class Stream:
     def __init__(self, objects: Objects, index: Index) -> None:
         self._objects, self._index = objects, index
         self._packs = by_pack(index.extents)
-        self.lanes = min(_tasks.IN_FLIGHT, len(self._packs))
+        self.lanes = min(_most_lanes(objects), len(self._packs))
         self.buffer_bytes = max(MAX_BATCH, int(index.extents["length"].max(initial=0)))
         self._holes = sum(size for _, size in index.files) - int(index.extents["length"].sum())
         self._tallies = [_Tally() for _ in range(self.lanes)]
@@ -134,6 +134,12 @@ class Stream:
                     pack.unpack(extent, buffer[start:end])
                 parts.append(Part(self._index.files[extent.file][0], extent.offset, start, extent.length))
         yield parts, True
+
+
+def _most_lanes(objects: Objects) -> int:
+    """A folder's lanes seldom wait. Were they to fill the processors, they would slow each other and CRIU."""
+    busy = max(8, len(os.sched_getaffinity(0)) * 5 // 8)
+    return min(_tasks.IN_FLIGHT, busy) if objects.path(_layout.PACKS) else _tasks.IN_FLIGHT
 
 
 class _Tally:

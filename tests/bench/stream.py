@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
@@ -16,7 +17,7 @@ from ranksnap.node.agent.filling import Filling
 from ranksnap.node.gpu import Gate, Gpus, host_memory, local_gpus
 from ranksnap.node.gpu.blocks import Block, Index
 from ranksnap.node.linux import syscalls
-from ranksnap.storage import Store, _tasks
+from ranksnap.storage import Store, _stream
 from tests.bench.resident import medians
 from tests.storage.images import MIB, noise
 
@@ -66,11 +67,11 @@ async def each_way(root, gib, lanes):
     make_image(root / "image/gpu-memory", int(gib * 2**30) // BLOCK, gpus[0].uuid if gpus else "")
     stored = await store.image(await store.upload("a", root / "image", streamed=[PAGES]))
     for count in lanes:
-        with patch.object(_tasks, "IN_FLIGHT", count):
+        with patch.object(_stream, "_most_lanes", return_value=count) if count else nullcontext():
             runs.append({"only verified": await only_verified(stored)})
             for name, source in {"cold": stored, "warm": None}.items() if gpus else ():
                 runs[-1][name] = await filled(root, stored, source)
-        print(f"{count} lanes: {runs[-1]}", file=sys.stderr)
+        print(f"{count or 'default'} lanes: {runs[-1]}", file=sys.stderr)
     return runs
 
 
@@ -84,7 +85,7 @@ def run(gib, lanes):
 
 
 def measure(repeats):
-    return medians(run(4, [_tasks.IN_FLIGHT] * repeats))
+    return medians(run(4, [0] * repeats))
 
 
 if __name__ == "__main__":

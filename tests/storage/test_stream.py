@@ -3,13 +3,15 @@
 import asyncio
 import errno
 import math
+import os
 import threading
 
 import pytest
 
 from ranksnap.model.errors import StepError
-from ranksnap.storage import Store, _image, _index, _tasks
+from ranksnap.storage import Store, _image, _index, _stream, _tasks
 from ranksnap.storage._folder import Folder
+from ranksnap.storage._objects import Objects
 from tests.storage.images import MIB, changed, contents, noise
 from tests.storage.test_faults import DAMAGE, KINDS, harm
 
@@ -137,3 +139,9 @@ async def test_a_streamed_file_has_large_chunks_and_shares_them_with_the_next_ch
     second = await store.upload("b", image({"f": changed(data, runs=1)}), streamed=["f"])
     assert len(_index.decode(backend.read(f"trees/{first.digest}"), first.digest).extents) <= 48
     assert second.stored_bytes < first.stored_bytes / 4
+
+
+@pytest.mark.parametrize(("processors", "lanes"), [(2, 8), (16, 10), (200, 20)])
+def test_a_folders_lanes_leave_processors_free(tmp_path, monkeypatch, processors, lanes):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(processors))
+    assert (_stream._most_lanes(Folder(tmp_path)), _stream._most_lanes(Objects("bucket"))) == (lanes, 20)
