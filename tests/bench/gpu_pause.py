@@ -25,7 +25,7 @@ from tests.bench.resident import Resident, medians, step_seconds
 from tests.cluster import Cluster
 from tests.exchange import LabJob
 
-ROWS = ("sizes", "trainer", "jax", "large", "stock")
+ROWS = ("sizes", "stock", "large", "trainer", "jax")
 RESTORES = ("warm restore", "cold restore")
 LARGE = 3
 """The row `large` has this many times the first size."""

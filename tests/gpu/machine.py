@@ -44,7 +44,8 @@ class Machine:
         binary.write_text(_GATED.format(**{key: shlex.quote(str(path)) for key, path in places.items()}))
         binary.chmod(0o755)
         self.driver = Driver(folder / "tools", 60)
-        settings = {"lease_seconds": 4, "gpu_lock_seconds": 4, **BRIEF_READINGS, **settings}
+        # A real driver serves one process at a time, and other tests are waiting for it too.
+        settings = {"lease_seconds": 4, "gpu_lock_seconds": 30 if real else 4, **BRIEF_READINGS, **settings}
         self.cluster = Cluster(folder / "home", tools=folder / "tools", **settings)
 
     def gpu_users(self) -> dict[int, int]:
