@@ -2,14 +2,16 @@
 
 import os
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
 
 from ranksnap.model.errors import RankLost, Refused, StepError
-from ranksnap.node.gpu import host_memory, saving
+from ranksnap.node.gpu import host_memory, room, saving
 from ranksnap.node.gpu.courier import Courier
+from ranksnap.node.gpu.holders import Holders
 from ranksnap.node.holder.cuda import stay_near
 from ranksnap.node.linux.processes import children
 from tests.cluster import wait_until
@@ -298,6 +300,53 @@ def test_memory_that_is_filled_after_the_look_at_it_is_saved_too(fake, ranks, ow
     owner.restore(job, {}, None, owner.loading(image, {}))
     owner.unlock(job)
     assert_unharmed(fake, ranks)
+
+
+@pytest.fixture
+def stashing(ranks, job, monkeypatch):
+    """All but the first pages are worth a stash, and it need leave only two more free."""
+    monkeypatch.setattr(saving, "DIRECT_BYTES", PAGE)
+    for module in (saving, room):
+        monkeypatch.setattr(module, "CONTEXT_BYTES", 2 * PAGE)
+    ranks.do("free = got('cuMemGetInfo_v2', byref(c_size_t()))")
+
+
+def test_ranks_run_on_while_a_stash_goes_to_the_host(fake, ranks, owner, job, image, stashing, monkeypatch):
+    def tell_late(holders, verb):
+        assert verb != "complete" or go_on.wait(20)
+        tell(holders, verb)
+
+    go_on, tell = threading.Event(), Holders.tell
+    monkeypatch.setattr(Holders, "tell", tell_late)
+    ranks.do("put(shared, b'at the pause')", 1)
+    copy = save(owner, job, image, job)
+    owner.restore(job, {}, None, copy)
+    owner.unlock(job)
+    ranks.do("put(shared, b'afterwards')", 1)
+    ranks.do("beside(lambda: note(str(got('cuMemGetInfo_v2', byref(c_size_t())) == free)))")
+    ranks.make_progress()
+    assert not (image / "whole").exists()
+
+    go_on.set()
+    saving.await_whole(image)
+    pages = (image / "0.pages").read_bytes()
+    assert pages.find(b"at the pause") >= PAGE and b"afterwards" not in pages
+    assert wait_until(lambda: [file.name for file in ranks.folder.glob("[TF]*")]) == ["True"]
+    assert_unharmed(fake, ranks)
+
+
+@pytest.mark.parametrize("free_pages", [8, 100])
+def test_a_stash_of_any_part_restores(fake, ranks, owner, job, image, stashing, free_pages):
+    fake.configure(capacity=fake.used_bytes(GPUS[0]) + free_pages * PAGE)
+    through_the_image(owner, job, image)
+    assert_unharmed(fake, ranks)
+
+
+def test_no_stash_is_made_on_a_gpu_that_others_use(ranks, owner, job, image, stashing):
+    ranks.do("cu('cuIpcCloseMemHandle', shared)", 1)
+    copy = save(owner, job[:1], image)
+    owner.restore(job[:1], {}, None, copy)
+    assert (image / "0.map").exists() and not (ranks.control / "gate.stashed").exists()
 
 
 def test_kept_descriptors_leave_the_job_its_own_and_reach_no_child(fake, ranks, owner, job):

@@ -349,6 +349,7 @@ static int get_free(size_t *available, size_t *total)
 	typeof(&get_free) driver = DRIVER(get_free);
 
 	allocations_free_doomed();
+	owning_outwait_stash();
 	return driver(available, total);
 }
 

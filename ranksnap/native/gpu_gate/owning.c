@@ -87,17 +87,29 @@ void owning_missed(const char *what)
 	}
 }
 
-bool owning_make_room(void)
+static void outwait(const char *mark)
 {
 	const int64_t deadline = deadline_in(ROOM_MILLISECONDS);
+
+	while (!access(mark, F_OK) && deadline_in(0) < deadline)
+		nap(10000);
+}
+
+bool owning_make_room(void)
+{
 	const char *crowded = IN_CONTROL("crowded");
 
 	if (access(crowded, F_OK))
 		return false;
 	leave_mark(IN_CONTROL("cramped"));
-	while (!access(crowded, F_OK) && deadline_in(0) < deadline)
-		nap(10000);
+	outwait(crowded);
 	return true;
+}
+
+void owning_outwait_stash(void)
+{
+	if (owning())
+		outwait(IN_CONTROL("stashed"));
 }
 
 void owning_report(struct control_text *answer)

@@ -43,6 +43,8 @@ void owning_missed(const char *what);
  * that, and returns true: the call should be made again.
  */
 bool owning_make_room(void);
+/* Just after a pause, holders may have much of the free memory. A job would size its caches by what is left. */
+void owning_outwait_stash(void);
 
 /* As `owning`, for any thread. False before the process has initialised CUDA. */
 bool owning_decided(void);

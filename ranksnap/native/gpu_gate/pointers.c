@@ -96,6 +96,8 @@ static int set_attribute(const uint8_t *value, int attribute, uintptr_t address)
 		context = allocation->mapping->context;
 	}
 	pthread_mutex_unlock(&books);
+	if (value && attribute == SYNCHRONOUS && pools_describe(address, &(struct pooled){ 0 }))
+		CU(cuCtxGetCurrent, &context);
 	if (!context)
 		return DRIVER(set_attribute)(value, attribute, address);
 	if (!*value)

@@ -113,7 +113,12 @@ class Gate:
         if crowded:
             self._channel.write("crowded", b"")
         else:
+            self._channel.remove("stashed")
             self._channel.remove("crowded")
+
+    def note_stash(self) -> None:
+        """Until the holders have gone, a rank that asks how much GPU memory is free waits for that too."""
+        self._channel.write("stashed", b"")
 
     @property
     def cramped(self) -> bool:

@@ -126,6 +126,9 @@ class Holders:
         with ThreadPoolExecutor(len(holders)) as pool:
             return dict(zip(holders, pool.map(work, holders, holders.values()), strict=True))
 
+    def tell(self, verb: str) -> None:
+        self.each(lambda _, holder: holder.order(verb))
+
     def dismiss(self, *, for_good: bool = True) -> None:
         """They do nothing more, though they may take a moment to go."""
         with self._changing:

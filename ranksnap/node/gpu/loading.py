@@ -51,7 +51,7 @@ class Loading(Transfer):
         try:
             self._created.result()
             if not self._feeds:
-                self._holders.each(lambda _, holder: holder.order("load"))
+                self._holders.tell("load")
             elif not all(self._holders.each(lambda gpu, holder: holder.feed(self._feeds[gpu])).values()):
                 raise StepError("the agent stopped in the middle of sending the GPU memory. Restore again")
         finally:
@@ -83,10 +83,7 @@ class Loading(Transfer):
     def let_go(self) -> None:
         self._await(self._filled)
         if self._holders.gpus:
-            self._await(self._holders.in_background(self._drop))
-
-    def _drop(self) -> None:
-        self._holders.each(lambda _, holder: holder.order("let_go"))
+            self._await(self._holders.in_background(lambda: self._holders.tell("let_go")))
 
     def finish(self) -> None:
         try:

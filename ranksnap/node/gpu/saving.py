@@ -1,6 +1,7 @@
 """Copies the memory that a node's ranks own into their image, while the driver and CRIU save the rest.
 
-A copy counts only if it ended before the ranks ran again. The keeper then writes the file `whole`.
+A copy counts only if all of the memory was read before the ranks ran again. Some of it may then still be in a
+stash on the GPU. Once that has reached the image too, the keeper writes the file `whole`.
 """
 
 import fcntl
@@ -22,11 +23,14 @@ from ranksnap.node.gpu.driver import Driver, Inventory
 from ranksnap.node.gpu.gate import Gate
 from ranksnap.node.gpu.holders import CONTEXT_BYTES, POLL_SECONDS, Holder, Holders
 from ranksnap.node.gpu.memory import Memory
+from ranksnap.node.gpu.room import demand_room_to_renew, margins, mib
 from ranksnap.node.gpu.transfer import Transfer
 from ranksnap.node.linux.syscalls import closing
 
 _WHOLE = "whole"
 _LAST_SECONDS = 10.0
+DIRECT_BYTES = 20 << 30
+"""About as much of a GPU as reaches the host while the driver and CRIU work. Only the rest is stashed."""
 _GROWTH = 1.03
 """The job runs on between the look at its memory and the pause."""
 
@@ -50,7 +54,12 @@ class Saving(Transfer):
         """Whether the holders have room beside the ranks. Otherwise they take turns with them."""
         self._begun = threading.Event()
         self._deciding = threading.Lock()
+        self._margins: dict[str, int] = {}
+        self._stashed = False
         self._copy: Future[None] | None = None
+        """Until the memory may change."""
+        self._completion: Future[None] | None = None
+        self._farewell: Future[None] | None = None
         self.notes: list[str] = []
         """Why the pause is longer."""
 
@@ -75,7 +84,8 @@ class Saving(Transfer):
         with self._memory.listed(processes) as listed:
             groups = [same for same in listed if same[0].kind != "open" and same[0].size]
             index, needs = blocks.index_of(groups, renewing, found.gpus[0].uuid), {}
-            _demand_room_to_renew(index, found, processes)
+            demand_room_to_renew(index, found, processes)
+            self._margins = margins(index, found, processes)
             if obstacle := found.obstacle(dict.fromkeys(index.gpus, CONTEXT_BYTES)):
                 self._note(f"{obstacle}, so its memory is copied only once the ranks have left it")
             if obstacle or not index.gpus:
@@ -85,7 +95,7 @@ class Saving(Transfer):
             self._holders.start(index.gpus)
             # A block that the job frees in the meantime stays taken, so they let go at once.
             self._in_time(lambda: needs.update(self._scan(index, fds)))
-            self._in_time(lambda: self._holders.each(lambda _, holder: holder.order("let_go")))
+            self._in_time(lambda: self._holders.tell("let_go"))
             return needs
 
     def _in_time(self, work: Callable[[], object]) -> None:
@@ -106,18 +116,18 @@ class Saving(Transfer):
         if need * _GROWTH <= room or (not exact and disk < room):
             host_memory.mount(self._folder, 2 * room + CONTEXT_BYTES)
         elif need <= disk or not exact:
-            self._note(f"its {_mib(need)} go to the disk, since only {_mib(room)} of host memory are spare")
+            self._note(f"its {mib(need)} go to the disk, since only {mib(room)} of host memory are spare")
         else:
             raise Refused(
-                f"the job has {_mib(need)} on the GPUs, and its node has {_mib(room)} of memory to spare and "
-                f"{_mib(disk)} free in {self._folder.parent.parent}. Set RANKSNAP_NODE_DIR to a larger disk."
+                f"the job has {mib(need)} on the GPUs, and its node has {mib(room)} of memory to spare and "
+                f"{mib(disk)} free in {self._folder.parent.parent}. Set RANKSNAP_NODE_DIR to a larger disk."
             )
 
     def _pin(self, needs: Mapping[str, int]) -> None:
         more = sum(max(0, size - self._pinned.get(gpu, 0)) for gpu, size in needs.items())
         if self._folder.is_mount() and (more or not self._pinned):
             if more > host_memory.spare(os.getpid()):
-                raise StepError(f"the node has no memory for another {_mib(more)} of the job's GPU memory")
+                raise StepError(f"the node has no memory for another {mib(more)} of the job's GPU memory")
             self._holders.each(lambda gpu, holder: holder.order("pin", needs[gpu]))
             self._pinned = {gpu: max(size, self._pinned.get(gpu, 0)) for gpu, size in needs.items()}
 
@@ -146,6 +156,7 @@ class Saving(Transfer):
             self._note("a holder has died, or the job has begun to use another GPU")
             self._leave()
         if not self._early:
+            self._margins = {}
             self._holders.await_exit()
             host_memory.free(self._folder)
         if index.blocks:
@@ -168,16 +179,27 @@ class Saving(Transfer):
         fcntl.flock(lock, fcntl.LOCK_EX)
         index = self._memory.index
 
+        def save(gpu: str, holder: Holder) -> bool:
+            return bool(holder.order("save", DIRECT_BYTES, self._margins.get(gpu)))
+
         def copy() -> None:
+            if index.gpus:
+                if not self._early:
+                    self._holders.start(index.gpus)
+                self._pin(self._scan(index, self._memory.descriptors))
+                self._stashed = any(self._holders.each(save).values())
+                # They will be busy with their stashes when a renewal needs this.
+                self._holders.tell("let_go" if self._stashed else "complete")
+
+        def complete() -> None:
             with closing(lock):
-                if index.gpus:
-                    if not self._early:
-                        self._holders.start(index.gpus)
-                    self._pin(self._scan(index, self._memory.descriptors))
-                    self._holders.each(lambda _, holder: holder.order("save"))
+                copied.result()
+                if self._stashed:
+                    self._holders.tell("complete")
                 (self._folder / _WHOLE).touch()
 
-        self._copy = self._holders.in_background(copy)
+        self._copy = copied = self._holders.in_background(copy)
+        self._completion = self._holders.in_background(complete)
 
     def _await(self) -> None:
         if self._copy:
@@ -190,18 +212,29 @@ class Saving(Transfer):
     def let_go(self) -> None:
         self._await()
         try:
-            self._in_time(lambda: self._holders.each(lambda _, holder: holder.order("let_go")))
+            if not self._stashed:
+                self._in_time(lambda: self._holders.tell("let_go"))
         except StepError:
             self.close()
 
     def finish(self) -> None:
         self._await()
         self._begun.set()
+        if self._stashed and not self._farewell:
+            with suppress(OSError, StepError):  # the job has ended
+                self._gate.note_stash()
+        self._farewell = self._farewell or self._holders.in_background(self._see_off)
+
+    def _see_off(self) -> None:
+        if self._completion:
+            self._holders.outlast(self._completion, self._seconds)
         self._holders.dismiss()
 
     def close(self) -> None:
-        """As `finish`, but returns only once the holders have left the GPUs."""
+        """As `finish`, but returns only once the copy is whole or has failed, and the holders have gone."""
         self.finish()
+        assert self._farewell
+        self._farewell.result()
         self._holders.await_exit()
 
     def outlive_job(self) -> None:
@@ -215,7 +248,7 @@ class Saving(Transfer):
         return self._copy is not None
 
     def demand_whole(self) -> None:
-        """After `finish`."""
+        """After `finish`. A stash may yet fail to reach the image, which `await_whole` finds out."""
         try:
             if self._copy:
                 self._copy.result()
@@ -232,22 +265,3 @@ def await_whole(folder: Path) -> None:
         fcntl.flock(lock, fcntl.LOCK_SH)
     if not (folder / _WHOLE).exists():
         raise StepError("the copy of the GPU memory was not finished, because its holder failed or died")
-
-
-def _demand_room_to_renew(index: Index, found: Inventory, processes: Sequence[Process]) -> None:
-    """Otherwise the block would stay an import, which the NIC may refuse when it is too late to go back."""
-    free, pids = {gpu.uuid: gpu.free for gpu in found.gpus}, {p.job_pid: p.pid for p in processes}
-    large = [block for block in index.blocks if block.renews and block.size > free.get(block.gpu, 0)]
-    for block in large:
-        share = host_memory.spare(pids[block.members[0].job_pid]) // len(
-            {b.members[0].job_pid for b in large}
-        )
-        if block.size > share:
-            raise Refused(
-                f"the job has an allocation of {_mib(block.size)} on {block.gpu} that must be made anew for "
-                "the NIC. Neither the GPU nor the job's host memory has room for a copy. Give it more memory."
-            )
-
-
-def _mib(size: int) -> str:
-    return f"{size >> 20:,} MiB"

@@ -15,6 +15,7 @@ from ranksnap.node.holder import buffers, feed
 from ranksnap.node.holder.arena import PAGE, Arena, Block, Piece
 from ranksnap.node.holder.cuda import Cuda, CudaError
 from ranksnap.node.holder.pinned_file import SEGMENT, PinnedFile
+from ranksnap.node.holder.stash import stash
 from ranksnap.node.linux import wire
 
 _Blocks = Sequence[tuple[int, int | None]]
@@ -29,6 +30,7 @@ class Holder:
         self._threads = min(threads, len(os.sched_getaffinity(0)))
         self._pinned: PinnedFile | None = None
         self._has_data = b""
+        self._stashed: list[Piece] = []
         self.given: list[int] = []
         """The descriptors that came with the order."""
         self.giving: list[int] = []
@@ -48,12 +50,30 @@ class Holder:
         self._pinned = self._pinned or PinnedFile(self._cuda, self._pages, self._threads)
         self._pinned.grow(size)
 
-    def save(self) -> None:
+    def save(self, direct: int, margin: int | None) -> bool:
+        """Afterwards the memory may change. Returns whether some of it is in a stash on the GPU.
+
+        That is for what lies beyond the first `direct` bytes, as far as `margin` bytes of the GPU stay free.
+        """
+        if not self._pinned:
+            small = self._arena.pieces(self._has_data, buffers.BUFFER)
+            buffers.save(self._cuda, self._pages, small, self._threads)
+            return False
+        pieces = list(self._arena.pieces(self._has_data, SEGMENT))
+        self._pinned.fill(piece for piece in pieces if piece.offset < direct)
+        rest: Sequence[Piece] = [piece for piece in pieces if piece.offset >= direct]
+        if rest and margin is not None:
+            rest, self._stashed = stash(self._cuda, rest, margin)
+        self._pinned.fill(rest)
+        self._cuda.call("cuCtxSynchronize")
+        return bool(self._stashed)
+
+    def complete(self) -> None:
+        """After `save`: the files are then whole."""
         if self._pinned:
-            self._pinned.fill(self._arena.pieces(self._has_data, SEGMENT))
-        else:
-            pieces = self._arena.pieces(self._has_data, buffers.BUFFER)
-            buffers.save(self._cuda, self._pages, pieces, self._threads)
+            self._pinned.fill(self._stashed)
+            self._cuda.call("cuCtxSynchronize")
+        os.truncate(self._pages, self._has_data.count(1) * PAGE)
         self._map.write_bytes(self._has_data)
 
     def create(self, blocks: _Blocks) -> None:

@@ -34,14 +34,10 @@ class PinnedFile:
                 self._segments += pool.map(self._pin, offsets)
 
     def fill(self, pieces: Iterable[Piece]) -> None:
-        """It ends with the last piece."""
-        end = 0
+        """Only begins."""
         for offset, address, size in pieces:
             place = ctypes.addressof(self._segments[offset // SEGMENT]) + offset % SEGMENT
             self._cuda.call("cuMemcpyAsync", place, address, size, 0)
-            end = offset + size
-        self._cuda.call("cuCtxSynchronize")
-        os.ftruncate(self._file, end)
 
     def _pin(self, offset: int) -> ctypes.c_char:
         segment = ctypes.c_char.from_buffer(mmap.mmap(self._file, SEGMENT, offset=offset))
