@@ -44,7 +44,7 @@ def ranks(launch):
 def test_a_parent_and_its_forked_child_each_answer(channel, ranks):
     body = "".join(f"{number}\n" for number in range(100_000))
     answers = channel.ask([*ranks, process(1)], "echo", body, timeout=30)
-    assert answers == [Answer(rank, body) for rank in ranks]
+    assert answers == [Answer(rank, body, version=4) for rank in ranks]
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ class Forked(ExitStack):
         self.namespaces.start(self._caller, list(map(str, argv)), {}, "/", [self._pipe[1]] * 3)
         wait_until(lambda: (self.folder / "ready").exists() or self.exits)
         assert not self.exits, self._said()
-        processes.stop_descendants(self.namespaces.init, "n1", 30, [])
+        processes.stop_descendants(self.namespaces.init, "n1", 30, lambda pids: None)
         return self
 
     def ranks(self):

@@ -29,6 +29,10 @@ def test_run_keeps_the_streams_signals_and_exit_code_of_a_job_that_ends_between_
             keeper = job.keeper("n1")
             (init,) = (child for child in keeper.parent().children() if child != keeper)
             keeper.suspend()  # so the news of the job's end is in a socket that it never reads
+            threads = [thread.id for thread in keeper.threads()]
+            wait_until(
+                lambda: all(processes.state(thread) == "T" for thread in threads), "the keeper to stop"
+            )
             handle.stdin.write("last\n")
             handle.stdin.flush()
             wait_until(lambda: not init.children(), "the job's end")

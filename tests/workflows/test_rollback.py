@@ -50,7 +50,8 @@ def test_a_failure_at_each_step_of_a_restore_leaves_nothing_running(rig):
 
 
 @pytest.mark.full
-def test_a_lock_that_times_out_on_one_rank_is_tried_again_and_then_named(rig):
+def test_a_lock_that_times_out_on_one_rank_is_tried_again_and_then_named(rig, monkeypatch):
+    monkeypatch.setitem(rig.cluster.env, "RANKSNAP_OWN_GPU_MEMORY", "false")  # or the gate alone would wait
     job = rig.start()
     rig.gpu.inject("lock", 1, "timeout")
     locks = rig.gpu.calls(1).count("lock")
@@ -137,9 +138,9 @@ def test_a_lease_is_renewed_for_as_long_as_a_step_takes(rig):
 
 def test_max_pause_lets_the_job_go_on(rig):
     job = rig.start()
-    calls = len(rig.gpu.calls(0))
     id = rig.hold(job, "quiesce", stop=True, max_pause_seconds=1)
-    wait_until(lambda: rig.gpu.calls(0)[calls:] == ["lock", "unlock"], "n1 to let go")
+    log = rig.cluster.home / "nodes/n1/jobs" / job.api.job(job.name).keepers["n1"] / "keeper.log"
+    wait_until(lambda: "because the pause reached --max-pause" in log.read_text(), "n1 to let go")
     rig.release()
     result = job.outcome(id)
     assert result.state == "rolled_back" and "--max-pause (1 s)" in result.error
