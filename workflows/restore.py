@@ -14,7 +14,8 @@ from ranksnap.model.job import Member
 from ranksnap.model.manifest import Manifest
 from ranksnap.model.operation import OperationRequest
 from ranksnap.model.placement import choose_targets, move_addresses, outside_connections
-from ranksnap.model.steps import Nothing, Placement, Target, TargetChecked
+from ranksnap.model.relocation import relocate
+from ranksnap.model.steps import Atlas, Nothing, Placement, Target, TargetChecked
 from ranksnap.workflows.bandwidth import Bandwidth
 from ranksnap.workflows.calls import on_server
 from ranksnap.workflows.key_exchange import tables_of
@@ -85,7 +86,37 @@ async def check_targets(
         node: Target(footprint=footprint, gpu_map=dict(gpu_map), replaces=replaces.get(node), trial=trial)
         for node, footprint in zip(saga.keepers, footprints, strict=True)
     }
-    return await saga.each(steps.CHECK_TARGET, targets)
+    checked = await saga.each(steps.CHECK_TARGET, targets)
+    unable = next((target for target in checked if target.cannot_translate), None)
+    if unable and len(checked) > 1 and _strays(footprints, checked):
+        raise Refused(
+            f"{unable.host.node} cannot make the job's addresses follow it, so its next connection would "
+            f"fail: {unable.cannot_translate}. See docs/addresses.md, or set follow_addresses to false there."
+        )
+    return checked
+
+
+def _strays(footprints: Sequence[Footprint], targets: Sequence[TargetChecked]) -> bool:
+    """Whether the job would be left with addresses that no longer lead to it."""
+    if all(footprint.files_only for footprint in footprints) or all(t.translates for t in targets):
+        return False
+    return any(r.whereabouts.is_translated for r in relocate(footprints, [t.host for t in targets]))
+
+
+def _warn_of_straying(operation: Operation, manifest: Manifest, targets: Sequence[TargetChecked]) -> None:
+    footprints = [image.footprint for image in manifest.images]
+    if _strays(footprints, targets):
+        target = next(target for target in targets if not target.translates)
+        if not all(footprint.network for footprint in footprints):
+            why = "an earlier release saved it"
+        elif target.cannot_translate:
+            why = f"on {target.host.node}, {target.cannot_translate}"
+        else:
+            why = f"{target.host.node} has follow_addresses off, or runs an earlier release"
+        operation.journal.warn(
+            f"the job's addresses have not followed it, because {why}. Its open connections work, but a new "
+            "one to an address or a name that it remembers goes to the old node."
+        )
 
 
 async def restore(
@@ -96,9 +127,10 @@ async def restore(
     try:
         async with saga:
             checked = await check_targets(saga, [image.footprint for image in manifest.images], gpu_map, {})
-            await saga.each(steps.FETCH, _placements(saga, manifest, checked))
+            prepared = await saga.each(steps.FETCH, _placements(saga, manifest, checked))
             operation.journal.flush()
-            revived = await saga.step(steps.RESTORE, Nothing())
+            atlas = Atlas(members=tuple(node.relocation for node in prepared if node.relocation))
+            revived = await saga.step(steps.RESTORE, atlas)
             _record_copy(saga, manifest)
             await saga.step(steps.CONNECT, tables_of(revived))
             # No copy may run that the ledger does not know of.
@@ -107,6 +139,7 @@ async def restore(
     except RankLost as error:
         raise CopyMayRun(str(error)) if steps.RELEASE in saga.begun else error from None
     released = workflow.now()
+    _warn_of_straying(operation, manifest, checked)
     await saga.retire_images(manifest)
     if manifest.images[0].footprint.files_only:
         operation.journal.warn("the checkpoint holds only files, so the job's command was started afresh.")
@@ -163,4 +196,7 @@ def place(manifest: Manifest, targets: Sequence[TargetChecked]) -> list[Placemen
                 image=image, size=len(targets), addresses=addresses, outside=outside, gpu_map=target.gpu_map
             )
         )
-    return placements
+    if not all(target.translates for target in targets):
+        return placements
+    relocations = relocate(footprints, [target.host for target in targets])
+    return [own.replace(relocation=relocations[at], position=at) for at, own in enumerate(placements)]

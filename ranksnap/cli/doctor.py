@@ -93,6 +93,7 @@ def _checks(rootfs: Path | None) -> dict[str, Callable[[], str]]:
         "plugin": lambda: node.plugins(tools),
         "kernel": lambda: node.kernel(tools),
         "tcp-lock": lambda: node.tcp_lock(tools),
+        "addresses": lambda: node.addresses(tools),
         "rdma": node.rdma,
         "memlock": node.memlock,
         "environment": node.environment,

@@ -16,6 +16,7 @@ from ranksnap.model.host import Endpoint, TcpSocket
 from ranksnap.node.gpu import local_gpus
 from ranksnap.node.gpu.gate import MULTICAST_IS_HIDDEN
 from ranksnap.node.linux.network_lock import NetworkLock
+from ranksnap.node.network import translation
 from ranksnap.node.ranks.rdma import local_devices
 from ranksnap.node.ranks.rdma_switches import turned_off_by
 from ranksnap.settings import KEYS, nearest_key
@@ -66,6 +67,13 @@ def tcp_lock(folder: Path) -> str:
             raise Refused(f"{error}. Use Linux 5.12 or later, with the module nf_tables.") from None
         lock.release()
     return "nftables takes it"
+
+
+def addresses(folder: Path) -> str:
+    require_root("a trial of the address translation")
+    if obstacle := translation.obstacle(folder):
+        raise Caution(f"addresses cannot follow a job to this node: {obstacle}. See docs/addresses.md.")
+    return "they can follow a job to this node"
 
 
 def checkpoint(folder: Path) -> str:

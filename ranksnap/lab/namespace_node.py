@@ -13,6 +13,7 @@ from ranksnap import paths
 from ranksnap.lab.agent import Agent
 from ranksnap.lab.network import MTU, PREFIX_LENGTH, Holder, Hub, empty_namespace_of
 from ranksnap.lab.node import Node, RunningNode, hosts_file
+from ranksnap.node.network import perch
 from ranksnap.toolchain.commands import run, search_path
 
 PACKAGES = ("iproute2", "nftables", "mount")
@@ -118,3 +119,4 @@ class NamespaceNode(Node):
         if holder := self._holder.process:
             empty_namespace_of(holder)
         self._holder.stop()
+        perch.sweep()

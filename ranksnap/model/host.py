@@ -6,6 +6,7 @@ from typing import Literal
 from ranksnap.model.gpu import GpuUse
 from ranksnap.model.rdma import RdmaDevice, RdmaUse
 from ranksnap.model.record import Record
+from ranksnap.model.whereabouts import HostNames, NetworkUse
 
 
 class Address(Record):
@@ -25,6 +26,8 @@ class Host(Record):
     addresses: tuple[Address, ...]
     gpu: GpuUse
     rdma: tuple[RdmaDevice, ...]
+    names: tuple[HostNames, ...] = ()
+    """Its own names, as it resolves them."""
 
 
 class Endpoint(Record):
@@ -123,3 +126,5 @@ class Footprint(Record):
     """None where the job's keeper is of a release that did not record it."""
     job: str = ""
     """Its name, by which its temporary files are known."""
+    network: NetworkUse | None = None
+    """None where the job's keeper is of a release that did not record it."""

@@ -14,6 +14,7 @@ from ranksnap.model.manifest import NodeImage, Tree
 from ranksnap.model.rdma import DrainReport, IdTable
 from ranksnap.model.record import Record
 from ranksnap.model.step import Entry, Step
+from ranksnap.model.whereabouts import Relocation
 
 PROTOCOL = 2
 """Raised when a release sends a step, or a field, that an earlier one does not know."""
@@ -108,6 +109,10 @@ class Target(Record):
 class TargetChecked(Done):
     host: Host
     gpu_map: dict[str, str]
+    translates: bool = False
+    """The node can make addresses and ports follow the job."""
+    cannot_translate: str = ""
+    """Why it cannot, unless its operator has turned that off, or its release lacks it."""
 
 
 class Placement(Record):
@@ -125,6 +130,20 @@ class Placement(Record):
     """A `run --restore` waits on the target."""
     remote: bool = False
     """A user on another node asked for it, with `mpirun --restore`."""
+    relocation: Relocation | None = None
+    """None unless all the targets translate addresses."""
+    position: int = 0
+    """Its place among the images."""
+
+
+class Prepared(Done):
+    relocation: Relocation | None = None
+    """With the ports that the job gets on this node."""
+
+
+class Atlas(Record):
+    members: tuple[Relocation, ...] = ()
+    """In the order of the images. Empty unless all the targets translate addresses."""
 
 
 class Rehearsal(Record):
@@ -196,8 +215,8 @@ VERIFY_BANDWIDTH = Entry("verify-bandwidth")
 # Restore and verify
 CHECK_GONE = Step("check-gone", Nothing, Presence)
 CHECK_TARGET = Step("check-target", Target, TargetChecked)
-FETCH = Step("fetch", Placement, Done, undo=DISCARD, called="prepare", transfer=True)
-RESTORE = Step("restore", Nothing, Revived)
+FETCH = Step("fetch", Placement, Prepared, undo=DISCARD, called="prepare", transfer=True)
+RESTORE = Step("restore", Atlas, Revived)
 CONNECT = Step("connect", IdTables, Done)
 RELEASE = Step("release", Nothing, Done, leased=False)
 READ_IMAGE = Step("read-image", Placement, Done, transfer=True, since=2)

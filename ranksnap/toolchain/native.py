@@ -9,7 +9,7 @@ from ranksnap.toolchain.cache import digest, files_under, scratch
 from ranksnap.toolchain.commands import Say, run
 from ranksnap.toolchain.parts import Part
 
-PACKAGES = ("libibverbs-dev", "librdmacm-dev")
+PACKAGES = ("libibverbs-dev", "librdmacm-dev", "clang", "libbpf-dev")
 PREFIX = "native-"
 SOURCES = Path(__file__).parent.parent / "native"
 

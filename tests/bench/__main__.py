@@ -22,6 +22,7 @@ BENCHES = {
     "savings": "savings",
     "incremental": "incremental",
     "verbs": "verbs_instructions",
+    "addresses": "addresses",
     "scale": "scale",
     "ledger": "ledger_queries",
     "rdma": "rdma_bandwidth",

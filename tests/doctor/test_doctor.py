@@ -30,6 +30,7 @@ def test_a_working_node_passes_and_is_warned_when_rdma_is_turned_off(lab):
         "checkpoint",
         "kernel",
         "tcp-lock",
+        "addresses",
         "agent",
         "server",
         "temporal",

@@ -111,7 +111,10 @@ def test_no_file_shares_a_variable_but_the_phase(objects):
     assert [name for table in objects.values() for name, kind in table.items() if kind in "BCD"] == ["phase"]
 
 
-@pytest.mark.parametrize("part", sorted(makefile.parent.name for makefile in NATIVE.glob("*/Makefile")))
+LIBRARIES = sorted(file.parent.name for file in NATIVE.glob("*/Makefile") if "library.mk" in file.read_text())
+
+
+@pytest.mark.parametrize("part", LIBRARIES)
 def test_a_library_exports_its_list_and_names_no_version(tools, part):
     (library,) = tools.glob(f"p*/*ranksnap_{part.removesuffix('_plugin')}.so")
     # nm would show a version as part of the name.

@@ -17,12 +17,13 @@ from ranksnap.model.gpu import GpuUse, plan_devices
 from ranksnap.model.host import Address, Footprint, Host
 from ranksnap.model.placement import move_addresses
 from ranksnap.model.steps import Target, TargetChecked
+from ranksnap.model.whereabouts import Binding
 from ranksnap.node.gpu import local_gpus
 from ranksnap.node.job_files.check import FileCheck
 from ranksnap.node.job_files.homecoming import Homecoming
 from ranksnap.node.job_files.root import JobRoot, owner_named, owner_of
-from ranksnap.node.linux import tcp
 from ranksnap.node.linux.caller import Caller
+from ranksnap.node.network import listeners, names, translation
 from ranksnap.node.ranks.rdma import local_devices
 from ranksnap.node.state.image import Image
 from ranksnap.settings import Settings
@@ -37,6 +38,7 @@ _INSTRUCTIONS = (
 
 def describe(settings: Settings, *, gpus: bool = False) -> Host:
     cpu, features = _cpu()
+    addresses = tuple(_addresses())
     return Host(
         node=settings.node,
         kernel=platform.release(),
@@ -45,9 +47,10 @@ def describe(settings: Settings, *, gpus: bool = False) -> Host:
         cpu_features=features,
         criu=_criu_version(paths.tools()),
         address=own_address(settings),
-        addresses=tuple(_addresses()),
+        addresses=addresses,
         gpu=local_gpus(paths.tools()) if gpus else GpuUse(),
         rdma=local_devices(),
+        names=names.own({address.ip for address in addresses}),
     )
 
 
@@ -77,9 +80,12 @@ def check_target(
     files = FileCheck(root, here.node, leaving, exact_rights=bool(caller or saved.owner))
     Homecoming(files, saved.job, [file for file in saved.files if file.carried]).examine()
     files.examine((file for file in saved.files if not file.carried), settings.step_seconds / 2)
+    wanted = settings.follow_addresses and saved.network is not None
+    obstacle = translation.obstacle(paths.tools()) if wanted else ""
+    translates = wanted and not obstacle
     problems = [
         *(() if saved.files_only else _hardware_problems(saved, here)),
-        *_port_problems(saved, here, leaving),
+        *_port_problems(saved, here, leaving, translates),
         *files.summary(),
     ]
     gpu_map = {}
@@ -89,7 +95,8 @@ def check_target(
         problems.append(f"on {here.node}, {error}.")
     if problems:
         raise Refused("\n".join(problems))
-    return TargetChecked(host=here, gpu_map=gpu_map, warnings=tuple(files.warnings))
+    checked = TargetChecked(host=here, gpu_map=gpu_map, warnings=tuple(files.warnings))
+    return checked.replace(translates=translates, cannot_translate=obstacle)
 
 
 def demand_spare_room(saved: Footprint, node: str) -> None:
@@ -118,16 +125,15 @@ def _hardware_problems(saved: Footprint, here: Host) -> Iterator[str]:
         yield f"{short}. Free some room."
 
 
-def _port_problems(saved: Footprint, here: Host, leaving: list[int]) -> Iterator[str]:
-    moves = move_addresses(saved.host, here)
-    freed = {entry.inode for entry in tcp.held_by(leaving)}
-    taken = [e.socket().local for e in tcp.table() if e.state == tcp.LISTEN and e.inode not in freed]
-    for wanted in (s.local for s in saved.sockets if s.peer is None):
-        ip = moves.get(wanted.ip, wanted.ip)
-        for other in (other for other in taken if other.port == wanted.port):
-            if other.ip == ip or any(ip_address(either).is_unspecified for either in (ip, other.ip)):
-                yield f"port {wanted.port} is in use on {here.node}, where the job listens. Free the port."
-                break
+def _port_problems(saved: Footprint, here: Host, leaving: list[int], translates: bool) -> Iterator[str]:
+    """A node that translates finds other ports for those that the kernel chose."""
+    if not translates or not saved.network or (wanted := saved.network.numbered) is None:
+        ends = (s.local for s in saved.sockets if s.peer is None)
+        wanted = tuple(Binding(protocol="tcp", ip=end.ip, port=end.port) for end in ends)
+    busy = listeners.in_the_way(wanted, move_addresses(saved.host, here), leaving)
+    for protocol, port in dict.fromkeys((binding.protocol, binding.port) for binding in busy):
+        kind = "port" if protocol == "tcp" else "UDP port"
+        yield f"{kind} {port} is in use on {here.node}, where the job listens. Free the port."
 
 
 def _addresses() -> Iterator[Address]:

@@ -11,7 +11,7 @@ from ranksnap.model.attempt import Call
 from ranksnap.model.batches import TRANSFER_TRIES
 from ranksnap.model.errors import RanksnapError, Refused
 from ranksnap.model.manifest import NodeImage
-from ranksnap.model.steps import Done, Nothing, Placement, Presence, Revived
+from ranksnap.model.steps import Atlas, Done, Nothing, Placement, Prepared, Presence, Revived
 from ranksnap.node.agent import host, keepers, warm
 from ranksnap.node.agent.feed import HolderGone
 from ranksnap.node.agent.filling import Filling
@@ -54,7 +54,7 @@ class RestoreSteps(Relay):
         return await asyncio.to_thread(host.check_target, self.settings, target, pids, caller)
 
     @steps.FETCH.in_agent
-    async def fetch(self, call: Call, placement: Placement) -> Done:
+    async def fetch(self, call: Call, placement: Placement) -> Prepared:
         image, kept = Image.of(call.attempt), False
         stored = await self.store.image(placement.image.tree)
         streamed = image.pages_among(stored.files)
@@ -156,10 +156,10 @@ class RestoreSteps(Relay):
         return Revived()
 
     @steps.RESTORE.in_agent
-    async def restore(self, call: Call, nothing: Nothing) -> Revived:
+    async def restore(self, call: Call, atlas: Atlas) -> Revived:
         filling = self._fillings.get(call.keeper)
         try:
-            revived = await self.with_criu(steps.RESTORE, call, nothing)
+            revived = await self.with_criu(steps.RESTORE, call, atlas)
         except RanksnapError:
             if filling:
                 await filling.raise_own_failure()

@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from ranksnap.model.host import Endpoint, TcpSocket
+from ranksnap.model.relocation import View
+from ranksnap.model.whereabouts import Port, Protocol
 from ranksnap.node.criu import dropped
 from ranksnap.node.criu.folder import CriuFolder
 from ranksnap.node.linux import tcp
 
 _SHUT_BOTH = 3
+_PROTOCOLS: dict[int, Protocol] = {socket.IPPROTO_TCP: "tcp", socket.IPPROTO_UDP: "udp"}
 
 
 class CriuImages(CriuFolder):
@@ -21,6 +24,11 @@ class CriuImages(CriuFolder):
 
     def sockets(self) -> tuple[TcpSocket, ...]:
         return tuple(filter(None, map(_tcp_socket, self.of_kind("isk"))))
+
+    def bound(self) -> set[Port]:
+        """The ports that must be free. A TCP connection is restored beside whatever else has its port."""
+        found = ((_PROTOCOLS.get(entry.proto), entry) for entry in self.of_kind("isk") if entry.src_port)
+        return {(kind, e.src_port) for kind, e in found if kind == "udp" or (kind and not e.dst_port)}
 
     def prepare(
         self, addresses: Mapping[str, str], outside: Collection[TcpSocket], root: Path | None = None
@@ -37,6 +45,24 @@ class CriuImages(CriuFolder):
                 entry.reg.ClearField("size")  # checked with the target, where growth is allowed
         self.repair = dropped.edit(self, root)
         self.write("files.img", self.files)
+
+    def carry(self, view: View) -> None:
+        """After a `prepare` that moved nothing: takes both ends of each socket to where they now belong."""
+        for entry in self.of_kind("isk"):
+            entry.src_port = _carry(view, entry.proto, entry.src_addr, entry.src_port, remote=False)
+            entry.dst_port = _carry(view, entry.proto, entry.dst_addr, entry.dst_port, remote=True)
+        self.write("files.img", self.files)
+
+
+def _carry(view: View, number: int, words: Any, port: int, *, remote: bool) -> int:
+    """Edits the address, and returns the port. Only TCP and UDP have ports that can have been swapped."""
+    if not words:
+        return port
+    protocol = _PROTOCOLS.get(number)
+    old = Endpoint(ip=tcp.ip_of(words), port=port if protocol else 0)
+    new = view.carry(protocol or "tcp", old, remote=remote)
+    _move(words, {old.ip: new.ip})
+    return new.port if protocol else port
 
 
 def _tcp_socket(entry: Any) -> TcpSocket | None:

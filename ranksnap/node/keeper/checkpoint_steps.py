@@ -114,6 +114,7 @@ class CheckpointSteps(KeeperSteps):
             memory_bytes=found.memory_bytes,
             sockets=tuple(e.socket() for e in tcp.held_by(job.pids()) if e.state == tcp.LISTEN),
             container=job.caller.container,
+            network=job.addresses.survey(job.pids()),
         )
         self._footprint, of_files = file_steps.survey(job, self.attempt, footprint, self._stay.size)
         switches = rdma_switches.warnings(ranks) if self._stay.size > 1 else ()

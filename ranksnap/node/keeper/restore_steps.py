@@ -9,7 +9,9 @@ from ranksnap.model.attempt import Attempt
 from ranksnap.model.errors import StepError
 from ranksnap.model.gpu import GpuUse
 from ranksnap.model.process import Process
-from ranksnap.model.steps import Done, IdTables, Nothing, Placement, Revived
+from ranksnap.model.relocation import View
+from ranksnap.model.steps import Atlas, Done, IdTables, Nothing, Placement, Prepared, Revived
+from ranksnap.model.whereabouts import Relocation
 from ranksnap.node.criu.images import CriuImages
 from ranksnap.node.gpu import Loading, local_gpus, moves
 from ranksnap.node.gpu.transfer import Transfer
@@ -20,10 +22,13 @@ from ranksnap.node.keeper.lease import Lease
 from ranksnap.node.keeper.steps import KeeperSteps
 from ranksnap.node.keeper.workload import Workload
 from ranksnap.node.linux import processes, tcp
+from ranksnap.node.network import names
 from ranksnap.node.sandbox import shm
 from ranksnap.node.state.image import SavedJob
-from ranksnap.node.state.job_folder import Stay
+from ranksnap.node.state.job_folder import JobFolder, Stay
 from ranksnap.node.state.keeper_protocol import AWAIT_FILL, FILL, FillOrder
+
+_NAMED = 4
 
 
 class RestoreSteps(KeeperSteps):
@@ -33,6 +38,7 @@ class RestoreSteps(KeeperSteps):
         self._images: CriuImages
         self._finish_repairs: Callable[[], None] = lambda: None
         self._gpu_map: dict[str, str] = {}
+        self._position = 0
         self._loading: Loading | None = None
         self._here: GpuUse
         self._restoring = False
@@ -63,7 +69,7 @@ class RestoreSteps(KeeperSteps):
         return Done()
 
     @steps.FETCH.in_keeper
-    def prepare(self, placement: Placement) -> Done:
+    def prepare(self, placement: Placement) -> Prepared:
         job, image = self._job, self._image
         self._saved, self._gpu_map = image.read(), placement.gpu_map
         self._settle_in()
@@ -71,18 +77,41 @@ class RestoreSteps(KeeperSteps):
             self.fill(FillOrder(gpu_map=self._gpu_map, remainder=self._saved.footprint.gpu.bytes, feed=None))
         warnings = file_steps.restore(job, self.attempt, placement.image.footprint)
         if self._saved.footprint.files_only:
-            return Done(note="files only")
+            return Prepared(note="files only")
         if self._gpu_map:
             self._here = local_gpus(job.tools)
         self._images = images = CriuImages(job.tools, image.criu)
-        images.prepare(placement.addresses, set(placement.outside), job.namespaces.root)
+        moves = {} if placement.relocation else placement.addresses
+        images.prepare(moves, set(placement.outside), job.namespaces.root)
         shm.load(job.namespaces.root, image.shm)
-        sockets = images.sockets()
+        relocation = self._take_ports(placement)
+        closed, swaps = len(placement.outside), relocation.whereabouts.swaps if relocation else ()
+        notes = [f"closed {closed} connections that led outside the job"] if closed else []
+        notes += [f"{swap.protocol} port {swap.ports[0]} is {swap.ports[1]} here" for swap in swaps[:_NAMED]]
+        notes += [f"{len(swaps) - _NAMED} more ports have changed"] if swaps[_NAMED:] else []
+        return Prepared(note="; ".join(notes), warnings=warnings, relocation=relocation)
+
+    def _take_ports(self, placement: Placement) -> Relocation | None:
+        """The peers' new ports are not known yet, so with a relocation only the listeners are locked."""
+        job, sockets, relocation = self._job, self._images.sockets(), placement.relocation
+        if relocation and (saved := self._saved.footprint.network):
+            own = job.addresses.settle(relocation.whereabouts, saved, self._images.bound())
+            self._position, relocation = placement.position, relocation.replace(whereabouts=own)
+            view, listening = View([relocation], 0), (s for s in sockets if s.peer is None)
+            sockets = tuple(s.replace(local=view.carry("tcp", s.local, remote=False)) for s in listening)
         tcp.wait_until_free(s.local for s in sockets if s.peer is None)
         job.network.take(sockets)
-        closed = len(placement.outside)
-        note = f"closed {closed} connections that led outside the job" if closed else ""
-        return Done(note=note, warnings=warnings)
+        return relocation
+
+    def _follow(self, atlas: Atlas) -> View | None:
+        if not atlas.members:
+            return None
+        job, view = self._job, View(atlas.members, self._position)
+        self._images.carry(view)
+        job.network.take(self._images.sockets())
+        if view.is_translated:
+            names.pin(job.files(), job.namespaces.init, view.names(), JobFolder.of(self._stay.keeper).hosts)
+        return view
 
     def unpin(self) -> None:
         if self._loading:
@@ -93,12 +122,13 @@ class RestoreSteps(KeeperSteps):
         self._job.belong_to(self._saved.launch, self._saved.caller)
 
     @steps.RESTORE.in_keeper
-    def restore(self, _: Nothing) -> Revived:
+    def restore(self, atlas: Atlas) -> Revived:
         job, saved, self._restoring = self._job, self._saved, True
         if saved.footprint.files_only:
             return Revived(skipped=True, note="the command starts afresh")
         streams = job.streams.replacing(saved.streams)
-        job.criu().restore(self._image.criu, saved.threads, streams, job.caller, self._demand_rights)
+        with job.addresses.restoring(self._follow(atlas), job.caller) as caller:
+            job.criu().restore(self._image.criu, saved.threads, streams, caller, self._demand_rights)
         job.streams.begin()
         ranks = job.processes()
         job.stopped = [rank.pid for rank in ranks if rank.job_pid in saved.running]

@@ -17,6 +17,7 @@ from ranksnap.node.job_files.root import JobRoot, owner_of
 from ranksnap.node.linux import processes, tcp
 from ranksnap.node.linux.caller import Caller
 from ranksnap.node.linux.network_lock import NetworkLock
+from ranksnap.node.network.addresses import Addresses, AddressesMemo
 from ranksnap.node.ranks.collectives import Cut
 from ranksnap.node.ranks.hooks import Hooks
 from ranksnap.node.ranks.rdma import Verbs
@@ -37,6 +38,7 @@ class WorkloadMemo(NamedTuple):
     namespaces: NamespacesMemo
     streams: StreamsMemo
     gpus: GpusMemo
+    addresses: AddressesMemo
     stopped: list[int]
     awaiting_keys: bool
     departure: tuple[Departure, int | None] | None
@@ -45,7 +47,8 @@ class WorkloadMemo(NamedTuple):
     def descriptors(self) -> set[int]:
         """Those that a successor must not close."""
         blocks = self.gpus.memory.descriptors.values() if self.gpus.memory else ()
-        return {self.namespaces.pidfd, self.namespaces.lifeline, *self.streams.outputs.values(), *blocks}
+        own = {self.namespaces.pidfd, self.namespaces.lifeline, *self.streams.outputs.values(), *blocks}
+        return own | self.addresses.descriptors
 
 
 class Workload:
@@ -86,6 +89,7 @@ class Workload:
         self.cut = Cut(control)
         self.hooks = Hooks(control)
         self.network = NetworkLock(tools)
+        self.addresses = Addresses(tools, self.namespaces.init, control, memo.addresses if memo else None)
         self.stopped: list[int] = []
         """The processes that ranksnap has stopped, and must continue."""
         if memo:
@@ -101,6 +105,7 @@ class Workload:
             self.namespaces.memo(),
             self.streams.memo(),
             self.gpus.memo(),
+            self.addresses.memo,
             self.stopped,
             self.verbs.awaiting_keys,
             self.departure if self._is_ending else None,
@@ -166,6 +171,8 @@ class Workload:
     def remove(self) -> None:
         if self.departure[0] != "exited":
             tcp.abort_on_close(self.pids())
-        self.namespaces.close()
+        # First, so that peers outside the job get the resets. By now no other node's image can learn of them.
         with suppress(StepError):  # the lock goes with the keeper in any case
             self.network.release()
+        self.namespaces.close()
+        self.addresses.close()

@@ -58,10 +58,12 @@ class NetworkLock:
         self._held = False
 
     def take(self, sockets: Sequence[TcpSocket]) -> None:
-        self.release()
-        if sockets:
-            self._run(rules(self._table, sockets))
-            self._held = True
+        """In place of those that it held, with no moment between."""
+        if not sockets:
+            self.release()
+            return
+        self._run((f"delete table inet {self._table}\n" if self._held else "") + rules(self._table, sockets))
+        self._held = True
 
     def release(self) -> None:
         if self._held:

@@ -11,7 +11,7 @@ from functools import cache
 from typing import NamedTuple
 
 CLONE_NEWTIME = 0x80
-_CLONE_FILES = 0x400
+_CLONE_FS, _CLONE_FILES = 0x200, 0x400
 CLONE_NEWNS = 0x20000
 CLONE_NEWUTS = 0x4000000
 CLONE_NEWIPC = 0x8000000
@@ -34,11 +34,12 @@ NO_MOUNTS, NO_MAGIC_LINKS, NO_LINKS, IN_ROOT = 0x1, 0x2, 0x4, 0x10
 
 _AT_EMPTY_PATH, _AT_RECURSIVE, _MOUNT_ATTR_NOSYMFOLLOW = 0x1000, 0x8000, 0x200000
 _FSCONFIG_SET_STRING, _FSCONFIG_CREATE, _NO_REPLACE, _STATFS_SIZE = 1, 6, 1, 256
+_OPEN_TREE_CLONE, _BETWEEN_DESCRIPTORS = 1, 0x44
 _HANDLE_HEADER, _LONGEST_HANDLE = struct.Struct("=Ii"), 128
 _CAPABILITIES_HEADER, _CAPABILITY_SETS = struct.pack("=Ii", 0x20080522, 0), struct.Struct("=6I")
 _BY_NUMBER = {
     **{"fsopen": 430, "fsconfig": 431, "fsmount": 432, "openat2": 437, "pidfd_getfd": 438},
-    "mount_setattr": 442,
+    **{"open_tree": 428, "move_mount": 429, "mount_setattr": 442},
     "clone": {"x86_64": 56, "aarch64": 220, "ppc64le": 120}.get(os.uname().machine, -1),
     "kcmp": {"x86_64": 312, "aarch64": 272}.get(os.uname().machine, -1),
     "setgroups": {"x86_64": 116, "aarch64": 159, "ppc64le": 81}.get(os.uname().machine, -1),
@@ -111,6 +112,18 @@ def mount_nowhere(kind: str, **options: str) -> int:
             _named("fsconfig", context, _FSCONFIG_SET_STRING, name, value, 0)
         _named("fsconfig", context, _FSCONFIG_CREATE, 0, 0, 0)
         return _named("fsmount", context, 1, 0)
+
+
+def copy_of_mount(path: str) -> int:
+    """A bind mount that is nowhere yet."""
+    return _named("open_tree", AT_FDCWD, path, _OPEN_TREE_CLONE | os.O_CLOEXEC)
+
+
+def mount_within(namespace: int, copy: int, target: int) -> None:
+    """Leaves this thread in that mount namespace."""
+    unshare(_CLONE_FS)
+    setns(namespace, CLONE_NEWNS)
+    _named("move_mount", copy, "", target, "", _BETWEEN_DESCRIPTORS)
 
 
 def prctl(option: int, first: int, second: int = 0) -> int:

@@ -57,8 +57,9 @@ def _endpoint(text: str) -> Endpoint:
     return Endpoint(ip=ip_of(words), port=int(port, 16))
 
 
-def table() -> Iterator[Entry]:
-    for path in Path("/proc/self/net/tcp"), Path("/proc/self/net/tcp6"):
+def table(protocol: str = "tcp") -> Iterator[Entry]:
+    """UDP's has the same columns."""
+    for path in Path(f"/proc/self/net/{protocol}"), Path(f"/proc/self/net/{protocol}6"):
         for line in path.read_text().splitlines()[1:] if path.exists() else ():
             row = line.split()
             yield Entry(row[1], row[2], int(row[3], 16), int(row[4].partition(":")[2], 16), int(row[9]))

@@ -35,6 +35,8 @@ class JobFolder:
         self.keeper_log = path / "keeper.log"
         self.criu_log = path / "criu.log"
         """Of the latest dump or restore."""
+        self.hosts = path / "hosts"
+        """What a job that has moved sees as /etc/hosts."""
         self.reported = path / "reported"
         """Exists once the ledger knows that the stay is over."""
 

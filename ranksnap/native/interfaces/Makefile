@@ -1,0 +1,3 @@
+PRELOAD := interfaces
+EXPORTS := getifaddrs ioctl
+include ../library.mk
