@@ -249,6 +249,19 @@ def descriptors_on_their_way():
 
 
 @kind
+def both_ends_of_a_pipe_on_their_way():
+    (sender, receiver), ends = socket.socketpair(type=socket.SOCK_DGRAM), os.pipe()
+    while True:
+        for fd in ends:
+            socket.send_fds(sender, [b"x"], [fd])
+            os.close(fd)
+        yield
+        ends = [socket.recv_fds(receiver, 1, 1)[1][0] for _ in ends]
+        os.write(ends[1], b"a")
+        assert os.read(ends[0], 9) == b"a"
+
+
+@kind
 def unix_connection_that_is_not_accepted_yet():
     listener = socket.create_server(name := f"\0{os.urandom(8).hex()}", family=socket.AF_UNIX)
     while True:

@@ -9,11 +9,12 @@ from contextlib import suppress
 
 from ranksnap.node.job_files.description import shown
 from ranksnap.node.keeper.preflight.look import CLOSE_IT, SEE_LIMITS, Descriptor, Faults, Look, examine
-from ranksnap.node.linux import processes
+from ranksnap.node.linux import processes, syscalls
 
 _MOST_READ = 1024
 """CRIU has room for this many pipes, and as many FIFOs."""
 _STREAMS = 3
+_SAME_DESCRIPTORS = 2
 
 
 def faults(look: Look) -> Faults:
@@ -54,7 +55,9 @@ def _held_outside(look: Look, link: str) -> bool:
     """The other end could also be on its way through a socket, or, for a FIFO, not have been opened yet."""
     inside = {os.getpid(), *processes.descendants(look.ranks[0].pid), *look.pids}
     for pid in {int(name) for name in os.listdir("/proc") if name.isdecimal()} - inside:
-        with suppress(PermissionError):
-            if any(found == link for _, found in processes.descriptors(pid)):
+        with suppress(PermissionError, ProcessLookupError):
+            holds = any(found == link for _, found in processes.descriptors(pid))
+            # The deputy has all of the keeper's descriptors, its copies of those on their way too.
+            if holds and not syscalls.kcmp(os.getpid(), pid, _SAME_DESCRIPTORS):
                 return True
     return False
