@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ranksnap.lab.daemon import Daemon
 from ranksnap.node.linux import processes
+from ranksnap.node.sandbox import shm
 from ranksnap.node.state.job_folder import JobFolder
 from tests.cluster import BRIEF_READINGS, Cluster, wait_until
 from tests.exchange import JOBS, Exchange
@@ -126,7 +127,10 @@ class Rig:
         assert {rank.pid for rank in ranks} <= set(self.processes()), "their keepers were not found"
 
     def holds_nothing(self):
-        return set(self.gpu.states()) <= {"running"} and not self.stopped_processes()
+        """A rank that owns its memory is held by the gate alone, and the driver calls it running."""
+        gates = (f"/proc/{rank.pid}/root{shm.CONTROL}/gate.hold" for rank in self.gpu.contexts())
+        held = any(map(os.path.exists, gates)) or self.stopped_processes()
+        return set(self.gpu.states()) <= {"running"} and not held
 
     def leftovers(self, job):
         """Firewall rules, images, and what the store holds of operations that made no checkpoint."""
