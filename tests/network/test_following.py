@@ -162,6 +162,16 @@ def test_the_kernel_gives_the_job_no_port_that_leads_to_a_service(new_job):
     assert len(set(drawn)) > 1000 and not set(drawn) & set(services)
 
 
+def test_a_socket_that_is_only_bound_is_saved_with_its_real_address(new_job):
+    """CRIU asks such a socket for its address, from inside the job's PID namespace."""
+    job = new_job(Obedient).start("n1")
+    (member,) = job.members
+    bound = member("idle = socket.socket()\nidle.bind(('n1', 0))\nidle.getsockname()")
+    job.move(n1="n2")
+    job.move(n2="n3")
+    assert member("idle.listen()\nsocket.create_connection(idle.getsockname()).getpeername()") == bound
+
+
 def test_a_client_outside_the_job_is_reset_when_it_stops(new_job):
     job = new_job(Obedient).start("n1")
     client = new_job(Obedient).start("n2").members[0]

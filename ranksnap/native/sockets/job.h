@@ -37,6 +37,7 @@ struct pid {
 } OF_KERNEL;
 
 struct task_struct {
+	struct task_struct *real_parent;
 	struct pid *thread_pid;
 } OF_KERNEL;
 

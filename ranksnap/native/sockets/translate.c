@@ -198,11 +198,19 @@ static __always_inline bool is_taken(const struct endpoint *end)
 	return true;
 }
 
+/* CRIU runs in the job's namespace too, and must see what is real. Its parent is outside. */
+static __always_inline bool is_translated(void)
+{
+	struct task_struct *task = (void *)bpf_get_current_task();
+
+	return is_of_job(BPF_CORE_READ(task, real_parent));
+}
+
 #define HOOK(name, version, change, first)                          \
 	SEC("cgroup/" #name #version)                               \
 	int name##version(struct bpf_sock_addr *ctx)                \
 	{                                                           \
-		if (!is_of_job((void *)bpf_get_current_task()))     \
+		if (!is_translated())                               \
 			return PROCEED;                             \
 		struct endpoint end = endpoint_in(ctx, version);    \
 		first;                                              \
