@@ -10,6 +10,7 @@ import pytest
 
 from ranksnap.model.errors import RankLost, Refused, StepError
 from ranksnap.node.gpu import host_memory, room, saving
+from ranksnap.node.gpu.blocks import Block, Member
 from ranksnap.node.gpu.courier import Courier
 from ranksnap.node.gpu.holders import Holders
 from ranksnap.node.holder.cuda import stay_near
@@ -311,13 +312,20 @@ def stashing(ranks, job, monkeypatch):
     ranks.do("free = got('cuMemGetInfo_v2', byref(c_size_t()))")
 
 
-def test_ranks_run_on_while_a_stash_goes_to_the_host(fake, ranks, owner, job, image, stashing, monkeypatch):
+@pytest.fixture
+def go_on(monkeypatch):
+    """A stash stays on the GPU until this is set."""
+
     def tell_late(holders, verb):
-        assert verb != "complete" or go_on.wait(20)
+        assert verb != "complete" or event.wait(20)
         tell(holders, verb)
 
-    go_on, tell = threading.Event(), Holders.tell
+    event, tell = threading.Event(), Holders.tell
     monkeypatch.setattr(Holders, "tell", tell_late)
+    return event
+
+
+def test_ranks_run_on_while_a_stash_goes_to_the_host(fake, ranks, owner, job, image, stashing, go_on):
     ranks.do("put(shared, b'at the pause')", 1)
     copy = save(owner, job, image, job)
     owner.restore(job, {}, None, copy)
@@ -340,6 +348,33 @@ def test_a_stash_of_any_part_restores(fake, ranks, owner, job, image, stashing, 
     fake.configure(capacity=fake.used_bytes(GPUS[0]) + free_pages * PAGE)
     through_the_image(owner, job, image)
     assert_unharmed(fake, ranks)
+
+
+def test_a_stash_leaves_room_for_all_that_the_ranks_have_at_the_pause(
+    fake, ranks, owner, job, image, stashing, go_on
+):
+    (copy := owner.saving(image)).prepare(job, ())
+    ranks.do("got('cuMemAllocPitch_v2', byref(c_size_t()), MIB, 16, 4)")  # which the driver saves
+    fake.configure(capacity=fake.used_bytes(GPUS[0]) + 5 * PAGE)
+    fake.inject("import", HOLDER, "hang")
+    owner.lock(job, 20)
+    owner.checkpoint(job, None, copy)
+    fake.clear()
+    copy.finish()
+    owner.restore(job, {}, None, copy)
+    owner.unlock(job)
+    assert (ranks.control / "gate.stashed").exists()
+    ranks.do("allocate(2 * MIB)")
+    go_on.set()
+    assert_unharmed(fake, ranks)
+
+
+def test_a_stash_leaves_room_for_each_ranks_largest_renewal():
+    def block(pages, pid, renews=True):
+        return Block("device", pages * PAGE, GPUS[0], None, (Member(pid, 0, False, 0),), renews, 0)
+
+    blocks = [block(3, 10), block(5, 10), block(2, 11), block(9, 11, renews=False)]
+    assert room.margin(blocks) == room.margin([]) + 7 * PAGE
 
 
 def test_no_stash_is_made_on_a_gpu_that_others_use(ranks, owner, job, image, stashing):

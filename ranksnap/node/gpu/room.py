@@ -1,12 +1,12 @@
 """Who may have a GPU's free memory during a checkpoint: its holder, and ranks that renew their blocks."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ranksnap.model.errors import Refused
 from ranksnap.model.process import Process
 from ranksnap.node.gpu import host_memory
-from ranksnap.node.gpu.blocks import Index
+from ranksnap.node.gpu.blocks import Block, Index
 from ranksnap.node.gpu.driver import Inventory
 from ranksnap.node.gpu.holders import CONTEXT_BYTES
 
@@ -24,16 +24,18 @@ def demand_room_to_renew(index: Index, found: Inventory, processes: Sequence[Pro
             )
 
 
-def margins(index: Index, found: Inventory, processes: Sequence[Process]) -> dict[str, int]:
-    """How much of each GPU a holder's stash must leave free. A GPU that others use too is left out."""
-    pids, margin = {p.pid for p in processes}, {}
-    for gpu in (gpu for gpu in found.gpus if gpu.users.keys() <= pids):
-        blocks, renewals = index.on(gpu.uuid).values(), Counter[int]()
-        for block in (block for block in blocks if block.renews):
-            renewals[block.members[0].job_pid] = max(renewals[block.members[0].job_pid], block.size)
-        # The ranks' contexts may have left the GPU when the holder looks, and must find room again.
-        margin[gpu.uuid] = CONTEXT_BYTES + renewals.total() + max(0, gpu.used - sum(b.size for b in blocks))
-    return margin
+def unshared(found: Inventory, processes: Sequence[Process]) -> set[str]:
+    """The GPUs that no other process uses. Only on those may a holder's stash take the free memory."""
+    pids = {process.pid for process in processes}
+    return {gpu.uuid for gpu in found.gpus if gpu.users.keys() <= pids}
+
+
+def margin(blocks: Iterable[Block]) -> int:
+    """How much of their GPU's free memory a stash must leave. Each rank renews one block at a time."""
+    renewals = Counter[int]()
+    for block in (block for block in blocks if block.renews):
+        renewals[block.members[0].job_pid] = max(renewals[block.members[0].job_pid], block.size)
+    return CONTEXT_BYTES + renewals.total()
 
 
 def mib(size: int) -> str:

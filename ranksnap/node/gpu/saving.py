@@ -23,7 +23,7 @@ from ranksnap.node.gpu.driver import Driver, Inventory
 from ranksnap.node.gpu.gate import Gate
 from ranksnap.node.gpu.holders import CONTEXT_BYTES, POLL_SECONDS, Holder, Holders
 from ranksnap.node.gpu.memory import Memory
-from ranksnap.node.gpu.room import demand_room_to_renew, margins, mib
+from ranksnap.node.gpu.room import demand_room_to_renew, margin, mib, unshared
 from ranksnap.node.gpu.transfer import Transfer
 from ranksnap.node.linux.syscalls import closing
 
@@ -54,7 +54,9 @@ class Saving(Transfer):
         """Whether the holders have room beside the ranks. Otherwise they take turns with them."""
         self._begun = threading.Event()
         self._deciding = threading.Lock()
-        self._margins: dict[str, int] = {}
+        self._unshared: set[str] = set()
+        self._rooms: dict[str, int] = {}
+        """For a stash on each GPU."""
         self._stashed = False
         self._copy: Future[None] | None = None
         """Until the memory may change."""
@@ -85,7 +87,7 @@ class Saving(Transfer):
             groups = [same for same in listed if same[0].kind != "open" and same[0].size]
             index, needs = blocks.index_of(groups, renewing, found.gpus[0].uuid), {}
             demand_room_to_renew(index, found, processes)
-            self._margins = margins(index, found, processes)
+            self._unshared = unshared(found, processes)
             if obstacle := found.obstacle(dict.fromkeys(index.gpus, CONTEXT_BYTES)):
                 self._note(f"{obstacle}, so its memory is copied only once the ranks have left it")
             if obstacle or not index.gpus:
@@ -155,14 +157,28 @@ class Saving(Transfer):
         if self._early and self._holders.gpus != index.gpus:
             self._note("a holder has died, or the job has begun to use another GPU")
             self._leave()
-        if not self._early:
-            self._margins = {}
+        if self._early:
+            self._measure_rooms(index)
+        else:
             self._holders.await_exit()
             host_memory.free(self._folder)
         if index.blocks:
             if not self._early:
                 self._make_room(index.size, exact=False)
             index.write(self._folder)
+
+    def _measure_rooms(self, index: Index) -> None:
+        """While the ranks are idle but still on the GPUs: they must find all that they have now again."""
+
+        def room(gpu: str, holder: Holder) -> int:
+            own = index.on(gpu).values()
+            worth_it = gpu in self._unshared and sum(block.size for block in own) > DIRECT_BYTES
+            return int(holder.order("free_bytes")) - margin(own) if worth_it else 0
+
+        if index.size > DIRECT_BYTES:
+            rooms = self._holders.in_background(lambda: self._holders.each(room))
+            self._holders.outlast(rooms, self._seconds, self._wanted)
+            self._rooms = rooms.result()
 
     def ranks_have_let_go(self) -> None:
         """From now on not even the processor writes to the memory."""
@@ -180,7 +196,7 @@ class Saving(Transfer):
         index = self._memory.index
 
         def save(gpu: str, holder: Holder) -> bool:
-            return bool(holder.order("save", DIRECT_BYTES, self._margins.get(gpu)))
+            return bool(holder.order("save", DIRECT_BYTES, self._rooms.get(gpu, 0)))
 
         def copy() -> None:
             if index.gpus:
@@ -220,7 +236,7 @@ class Saving(Transfer):
     def finish(self) -> None:
         self._await()
         self._begun.set()
-        if self._stashed and not self._farewell:
+        if self._stashed and not self._farewell and self._holders.gpus:  # their dismissal removes the note
             with suppress(OSError, StepError):  # the job has ended
                 self._gate.note_stash()
         self._farewell = self._farewell or self._holders.in_background(self._see_off)

@@ -4,6 +4,7 @@ An order names a method of `Holder` and gives its arguments. A keeper may be of 
 holder that it starts, so an order never changes its meaning.
 """
 
+import ctypes
 import os
 import socket
 import sys
@@ -50,10 +51,13 @@ class Holder:
         self._pinned = self._pinned or PinnedFile(self._cuda, self._pages, self._threads)
         self._pinned.grow(size)
 
-    def save(self, direct: int, margin: int | None) -> bool:
+    def free_bytes(self) -> int:
+        return self._cuda.make("cuMemGetInfo_v2", ctypes.byref(ctypes.c_size_t()))
+
+    def save(self, direct: int, room: int) -> bool:
         """Afterwards the memory may change. Returns whether some of it is in a stash on the GPU.
 
-        That is for what lies beyond the first `direct` bytes, as far as `margin` bytes of the GPU stay free.
+        That is for what lies beyond the first `direct` bytes, and takes at most `room` bytes.
         """
         if not self._pinned:
             small = self._arena.pieces(self._has_data, buffers.BUFFER)
@@ -61,9 +65,7 @@ class Holder:
             return False
         pieces = list(self._arena.pieces(self._has_data, SEGMENT))
         self._pinned.fill(piece for piece in pieces if piece.offset < direct)
-        rest: Sequence[Piece] = [piece for piece in pieces if piece.offset >= direct]
-        if rest and margin is not None:
-            rest, self._stashed = stash(self._cuda, rest, margin)
+        rest, self._stashed = stash(self._cuda, [piece for piece in pieces if piece.offset >= direct], room)
         self._pinned.fill(rest)
         self._cuda.call("cuCtxSynchronize")
         return bool(self._stashed)

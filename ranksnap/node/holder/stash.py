@@ -1,15 +1,14 @@
 """A copy of some pages in the GPU's own free memory, which is far quicker than one to the host."""
 
-import ctypes
 from collections.abc import Sequence
 
 from ranksnap.node.holder.arena import Piece
 from ranksnap.node.holder.cuda import Cuda, CudaError
 
 
-def stash(cuda: Cuda, pieces: Sequence[Piece], margin: int) -> tuple[Sequence[Piece], list[Piece]]:
-    """Begins to copy as many of the last pieces as fit. Returns the others, and the copies."""
-    room, count = cuda.make("cuMemGetInfo_v2", ctypes.byref(ctypes.c_size_t())) - margin, 0
+def stash(cuda: Cuda, pieces: Sequence[Piece], room: int) -> tuple[Sequence[Piece], list[Piece]]:
+    """Begins to copy as many of the last pieces as fit in `room`. Returns the others, and the copies."""
+    count = 0
     while count < len(pieces) and (room := room - pieces[-1 - count].size) >= 0:
         count += 1
     left, taken = pieces[: len(pieces) - count], pieces[len(pieces) - count :]
