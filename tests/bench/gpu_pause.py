@@ -168,11 +168,12 @@ def measure(repeats, sizes=(16,), rows=ROWS, device="cuda"):
             return stock(Resident(folder, gib, device), repeats, device == "cuda")
 
         every_restore = [kind for kind in RESTORES for _ in range(repeats)]
+        cold = ["cold restore"]
         cases = {
             "sizes": {f"{g:g} GiB": lambda g=g: ours(g, device, restores=every_restore) for g in sizes},
-            "trainer": {"Trainer": lambda: ours(script="torch_trainer.py", restores=["cold restore"])},
-            "jax": {"JAX": lambda: ours(1, "jax", restores=["cold restore"])},
-            "large": {f"{LARGE * sizes[0]:g} GiB": lambda: ours(LARGE * sizes[0], device)},
+            "trainer": {"Trainer": lambda: ours(script="torch_trainer.py", restores=cold)},
+            "jax": {"JAX": lambda: ours(1, "jax", restores=cold)},
+            "large": {f"{LARGE * sizes[0]:g} GiB": lambda: ours(LARGE * sizes[0], device, restores=cold)},
             "stock": {f"stock, {g:g} GiB": lambda g=g: theirs(g) for g in sizes},
         }
         for name, case in (pair for row in rows for pair in cases[row].items()):
