@@ -327,6 +327,7 @@ def go_on(monkeypatch):
 
 def test_ranks_run_on_while_a_stash_goes_to_the_host(fake, ranks, owner, job, image, stashing, go_on):
     ranks.do("put(shared, b'at the pause')", 1)
+    used = fake.used_bytes(GPUS[0])
     copy = save(owner, job, image, job)
     owner.restore(job, {}, None, copy)
     owner.unlock(job)
@@ -334,6 +335,7 @@ def test_ranks_run_on_while_a_stash_goes_to_the_host(fake, ranks, owner, job, im
     ranks.do("beside(lambda: note(str(got('cuMemGetInfo_v2', byref(c_size_t())) == free)))")
     ranks.make_progress()
     assert not (image / "whole").exists()
+    assert fake.used_bytes(GPUS[0]) < 2 * used, "the holder has kept the blocks that were renewed"
 
     go_on.set()
     saving.await_whole(image)
@@ -355,7 +357,7 @@ def test_a_stash_leaves_room_for_all_that_the_ranks_have_at_the_pause(
 ):
     (copy := owner.saving(image)).prepare(job, ())
     ranks.do("got('cuMemAllocPitch_v2', byref(c_size_t()), MIB, 16, 4)")  # which the driver saves
-    fake.configure(capacity=fake.used_bytes(GPUS[0]) + 5 * PAGE)
+    fake.configure(capacity=(capacity := fake.used_bytes(GPUS[0]) + 5 * PAGE))
     fake.inject("import", HOLDER, "hang")
     owner.lock(job, 20)
     owner.checkpoint(job, None, copy)
@@ -364,7 +366,7 @@ def test_a_stash_leaves_room_for_all_that_the_ranks_have_at_the_pause(
     owner.restore(job, {}, None, copy)
     owner.unlock(job)
     assert (ranks.control / "gate.stashed").exists()
-    ranks.do("allocate(2 * MIB)")
+    assert capacity - fake.used_bytes(GPUS[0]) >= 2 * PAGE
     go_on.set()
     assert_unharmed(fake, ranks)
 
