@@ -6,6 +6,7 @@ import hashlib
 from ranksnap import release
 from ranksnap.activities.durable import durable
 from ranksnap.model.errors import NotFound, StepError
+from ranksnap.model.host import Host
 from ranksnap.model.nodes import LaunchOrder, LogOrder, NodeFacts
 from ranksnap.node.agent import host
 from ranksnap.node.agent.agent import Agent
@@ -16,6 +17,17 @@ from ranksnap.settings import Settings
 from ranksnap.storage import Store
 
 
+def facts_of(here: Host) -> NodeFacts:
+    return NodeFacts(
+        release=release.RUNNING,
+        machine=here.machine,
+        kernel=here.kernel,
+        criu=here.criu,
+        gpu=here.gpu,
+        rdma=tuple(dict.fromkeys(device.name for device in here.rdma)),
+    )
+
+
 class Errands:
     def __init__(self, settings: Settings, store: Store, agent: Agent) -> None:
         self._settings = settings
@@ -24,15 +36,7 @@ class Errands:
 
     @durable
     async def describe_node(self) -> NodeFacts:
-        here = await asyncio.to_thread(host.describe, self._settings, gpus=True)
-        return NodeFacts(
-            release=release.RUNNING,
-            machine=here.machine,
-            kernel=here.kernel,
-            criu=here.criu,
-            gpu=here.gpu,
-            rdma=tuple(dict.fromkeys(device.name for device in here.rdma)),
-        )
+        return facts_of(await asyncio.to_thread(host.describe, self._settings, gpus=True))
 
     @durable
     async def export_log(self, order: LogOrder) -> None:

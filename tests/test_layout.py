@@ -18,6 +18,7 @@ MAY_IMPORT = {
     "node.init": ["node.sandbox", "node.linux"],
     "node.probe": [],
     "node.holder": ["node.linux"],
+    "node.trial": ["node.holder.cuda", "node.probe", "node.linux"],
     "node.keeper": [*NODE_LIBRARIES, "paths", "release"],
     "node.agent": [*NODE_LIBRARIES, "paths", "release", "settings", "storage"],
     "activities": [*NODE_LIBRARIES, "node.agent", "ledger", "storage", "retention", "release", "settings"],

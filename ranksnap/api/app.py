@@ -6,7 +6,7 @@ from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from ranksnap.api import node_routes, retention, routes
+from ranksnap.api import node_routes, retention, routes, trial_routes
 from ranksnap.api.access import HEALTH, Gate
 from ranksnap.api.backend import Backend
 from ranksnap.api.problems import Problems
@@ -31,7 +31,13 @@ def create_app(backend: Backend) -> FastAPI:
         },
     )
     app.state.backend = backend
-    for router in (routes.router, retention.router, node_routes.router, routes.unversioned):
+    for router in (
+        routes.router,
+        retention.router,
+        node_routes.router,
+        trial_routes.router,
+        routes.unversioned,
+    ):
         app.include_router(router)
     problems = Problems(backend.ledger)
     app.add_middleware(Gate, backend=backend, problems=problems)

@@ -22,6 +22,7 @@ from ranksnap.model.names import check_name, is_operation_id
 from ranksnap.model.nodes import NodeReport
 from ranksnap.model.record import Record
 from ranksnap.model.retention import JobPolicy, NewPin, NewPolicy, Plan, Policy, Retained, StoredCheckpoint
+from ranksnap.model.trial import Trial
 
 _T = TypeVar("_T")
 _ERRORS = {status: kind for kind, status in schemas.STATUSES.items()} | {400: BadUsage, 413: BadUsage}
@@ -198,6 +199,15 @@ class Client:
     def forget_node(self, name: str) -> None:
         with self._request("DELETE", f"/nodes/{check_name(name, 'node name')}"):
             pass
+
+    def start_trial(self, body: schemas.NewTrial) -> Trial:
+        return self._call(Trial, "POST", "/trials", body=body)
+
+    def trial(self, name: str) -> Trial:
+        return self._call(Trial, "GET", f"/trials/{check_name(name)}")
+
+    def cancel_trial(self, name: str) -> Trial:
+        return self._call(Trial, "POST", f"/trials/{check_name(name)}/cancellation")
 
     def tokens(self) -> list[Token]:
         return self._call(list[Token], "GET", "/tokens")

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, field_validator
 
 from ranksnap.model.access import Role
 from ranksnap.model.errors import BadUsage, NotFound, Refused, Unavailable
@@ -10,6 +10,7 @@ from ranksnap.model.ids import Name, OperationId
 from ranksnap.model.includes import Includes
 from ranksnap.model.operation import Operation
 from ranksnap.model.record import Record
+from ranksnap.model.trial import GPU_MIB, MOST_NODES, GpuMib
 
 MAX_BODY_BYTES = 256 * 1024
 MAX_PAGE = 1000
@@ -53,6 +54,18 @@ class NewMigration(_Body):
 
 class NewKill(_Body):
     force: bool = False
+
+
+class NewTrial(_Body):
+    nodes: tuple[Name, ...] = Field(min_length=1, max_length=MOST_NODES)
+    gpu_mib: GpuMib = GPU_MIB
+
+    @field_validator("nodes")
+    @classmethod
+    def _differ(cls, nodes: tuple[str, ...]) -> tuple[str, ...]:
+        if len(set(nodes)) < len(nodes):
+            raise ValueError("a node is named twice")
+        return nodes
 
 
 class NewToken(_Body):

@@ -35,6 +35,20 @@ def doctor(
         typer.Option(metavar="NODE", help="With --cluster: stop asking a node that is gone for good."),
     ] = None,
     as_json: AsJson = False,
+    trial: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NODE,...",
+            help="Take a built-in job through a checkpoint, a stop and a swap on these nodes. For admins.",
+        ),
+    ] = None,
+    report: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", dir_okay=False, help="With --trial: where to write its report."),
+    ] = None,
+    gpu_mib: Annotated[
+        int | None, typer.Option(metavar="MIB", help="With --trial: how much to check on each GPU.")
+    ] = None,
 ) -> None:
     """Check that this node can checkpoint and restore, and say how to mend what it cannot.
 
@@ -44,6 +58,14 @@ def doctor(
         raise BadUsage("--cluster and --rootfs are two checks. Run one at a time.")
     if forget and not cluster:
         raise BadUsage("--forget needs --cluster.")
+    if trial is not None:
+        from ranksnap.cli.trial import conduct
+
+        if cluster or rootfs:
+            raise BadUsage("--trial is a check of its own. Run it without --cluster and --rootfs.")
+        raise typer.Exit(conduct(trial, gpu_mib, report, as_json))
+    if report or gpu_mib is not None:
+        raise BadUsage("--report and --gpu-mib need --trial.")
     healthy = _examine_cluster(forget or [], as_json) if cluster else _examine_node(rootfs, as_json)
     raise typer.Exit(0 if healthy else 1)
 

@@ -65,7 +65,12 @@ EXAMPLES = {
         "ranksnap setup --bundle ./bundle    # for nodes with no compiler",
         "ranksnap setup --portable /opt/ranksnap-portable    # to mount into containers",
     ),
-    "doctor": ("ranksnap doctor", "ranksnap doctor --cluster", "ranksnap doctor --rootfs ./image"),
+    "doctor": (
+        "ranksnap doctor",
+        "ranksnap doctor --cluster",
+        "ranksnap doctor --rootfs ./image",
+        "ranksnap doctor --trial n1,n2",
+    ),
     "settings": ("ranksnap settings", "RANKSNAP_CONFIG=ranksnap.toml ranksnap settings --json"),
     "completion": (
         'eval "$(ranksnap completion bash)"    # in ~/.bashrc',

@@ -1,12 +1,13 @@
 """What runs on a node. It knows nothing of Temporal.
 
-Five folders are processes. No other folder here imports them, and they do not import each other:
+Six folders are processes. No other folder here imports them, and only the last borrows from two others:
 
     agent/      one for each node: takes jobs from `ranksnap run`, and passes steps on to their keepers
     keeper/     one for each job on a node: owns the job, runs the steps, and outlives the agent
     init/       PID 1 inside each job
     holder/     one for each GPU, during an operation: copies the memory that the ranks own
     probe/      one end of a measurement of the link between two nodes
+    trial/      the job of `doctor --trial`, which calls the drivers as the holder and the probe do
 
 The rest are libraries. Each imports only those that come after it:
 

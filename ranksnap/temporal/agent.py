@@ -11,6 +11,7 @@ from ranksnap.activities.durable import HEARTBEAT_SECONDS, activities_of
 from ranksnap.activities.errands import Errands
 from ranksnap.activities.node import step_activities
 from ranksnap.activities.renewal import Renewals
+from ranksnap.activities.trial import TrialErrands
 from ranksnap.model.errors import Unavailable
 from ranksnap.model.names import check_name
 from ranksnap.model.queues import node_queue
@@ -53,6 +54,7 @@ def node_worker(client: Client, settings: Settings, store: Store, agent: Agent, 
         activities=[
             *step_activities(settings, store, agent, renewals),
             *activities_of(Errands(settings, store, agent)),
+            *activities_of(TrialErrands(settings, agent)),
         ],
         # An activity hears of a cancellation only when a heartbeat is really sent.
         max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT_SECONDS),

@@ -32,6 +32,7 @@ from ranksnap.workflows.late_exchange import LateExchangeWorkflow
 from ranksnap.workflows.migrate import MigrateWorkflow
 from ranksnap.workflows.restore import RestoreWorkflow
 from ranksnap.workflows.retention import RetentionWorkflow
+from ranksnap.workflows.trial import TrialWorkflow
 from ranksnap.workflows.verify import VerifyWorkflow
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ WORKFLOWS = (
     *(CheckpointWorkflow, RestoreWorkflow, MigrateWorkflow, KillWorkflow, FanOutWorkflow, RetentionWorkflow),
     *(housekeeping.ReportWorkflow, housekeeping.RemoveWorkflow, housekeeping.DropWorkflow),
     *(housekeeping.LogsWorkflow, housekeeping.LaunchWorkflow, nodes.NodeWorkflow, nodes.SurveyWorkflow),
-    *(*resume.WORKFLOWS, *triggers.WORKFLOWS, VerifyWorkflow, LateExchangeWorkflow),
+    *(*resume.WORKFLOWS, *triggers.WORKFLOWS, VerifyWorkflow, LateExchangeWorkflow, TrialWorkflow),
 )
 _EXPIRE_SECONDS = 3600.0
 

@@ -61,6 +61,9 @@ PROMISED = {
         "DELETE /v1/tokens/{name}",
         "PUT /v1/retention/default",
         "DELETE /v1/nodes/{node}",
+        "POST /v1/trials",
+        "GET /v1/trials/{name}",
+        "POST /v1/trials/{name}/cancellation",
     ],
 }
 
@@ -123,6 +126,9 @@ def test_every_route_but_health_needs_a_token_with_its_role(service, api, routes
         "/v1/tokens/none",
         "/v1/retention/default",
         "/v1/nodes/none",
+        "/v1/trials",
+        "/v1/trials/none",
+        "/v1/trials/none/cancellation",
     ]
     assert {event.body.status for event in api.events(EventFilter(actor="(anonymous)"))} == {401}
 
