@@ -47,6 +47,7 @@ class BusyGpu(Gpu):
     """Bytes in use, by pid."""
     bus: int | None = None
     free: int = 0
+    used: int = 0
     exclusive: bool = False
     """It takes one process's context at a time."""
 

@@ -46,6 +46,7 @@ def _describe(nvml: ctypes.CDLL, index: int) -> dict[str, object]:
     nvml.nvmlDeviceGetComputeMode(device, ctypes.byref(mode))
     return {
         "free": memory[1],
+        "used": memory[2],
         "exclusive": mode.value != 0,
         "uuid": _text(nvml, "nvmlDeviceGetUUID", device),
         "bus": _bus(nvml, device),
