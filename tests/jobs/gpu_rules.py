@@ -267,6 +267,22 @@ def rule_work_on_the_gpu_does_not_make_the_host_wait():
     expect("after", pinned[-1], 7)
 
 
+def rule_a_stream_stores_to_host_memory_in_its_turn_and_only_with_a_barrier():
+    cu.use()
+    pinned, go = mmap.mmap(-1, PAGE, mmap.MAP_PRIVATE), threading.Event()
+    host, stream = ctypes.addressof(ctypes.c_char.from_buffer(pinned)), make("cuStreamCreate", 1)
+    call("cuMemHostRegister_v2", host, PAGE, 3)
+    word, pinned[0] = make("cuMemHostGetDevicePointer_v2", host, 0), 7
+    expect("without a barrier", status("cuStreamWriteValue32_v2", stream, word, 0, 1) != 0, True)
+    hold = cu.HOST_FUNCTION(lambda _: go.wait(10) and None)
+    call("cuLaunchHostFunc", stream, hold, 0)
+    call("cuStreamWriteValue32_v2", stream, word, 0, 0)
+    expect("before", pinned[0], 7)
+    go.set()
+    call("cuStreamSynchronize", stream)
+    expect("after", pinned[0], 0)
+
+
 def rule_the_state_and_the_drivers_thread_exist_from_cuinit_on():
     expect("before", cu.driver_says("--get-state"), None)
     call("cuInit", 0)

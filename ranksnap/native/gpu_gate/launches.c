@@ -16,7 +16,7 @@
 
 #define MARKS 4096 /* a stream takes about a thousand launches before the next one blocks */
 
-enum { PORTABLE = 1, MAPPED = 2, RELAXED_CAPTURE = 2, WITHOUT_BARRIER = 1 };
+enum { PORTABLE = 1, MAPPED = 2, RELAXED_CAPTURE = 2 };
 
 int cuMemHostRegister_v2(void *memory, size_t size, unsigned flags);
 int cuMemHostGetDevicePointer_v2(uintptr_t *address, void *memory, unsigned flags);
@@ -71,7 +71,7 @@ static void follow(void *stream)
 	uintptr_t address;
 
 	if (index >= 0 && (!marks_address(&address) ||
-			   CU(cuStreamWriteValue32_v2, stream, address + index * sizeof(*marks), 0, WITHOUT_BARRIER)))
+			   CU(cuStreamWriteValue32_v2, stream, address + index * sizeof(*marks), 0, 0)))
 		marks[index] = 0;
 }
 

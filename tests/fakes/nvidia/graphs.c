@@ -136,9 +136,11 @@ ENTRY(cuMemHostGetDevicePointer_v2, uintptr_t *address, uintptr_t memory)
 
 static void clear_word(void *word) { *(_Atomic uint32_t *)word = 0; }
 
-ENTRY(cuStreamWriteValue32_v2, void *stream, void *address, uint32_t value)
+ENTRY(cuStreamWriteValue32_v2, void *stream, void *address, uint32_t value, unsigned flags)
 {
 	CALL_IN_CONTEXT;
+	if (flags)
+		return INVALID_VALUE;
 	if (value || capture_of(stream) || !range_at(pinned, (uintptr_t)address))
 		return NOT_SUPPORTED;
 	enqueue(stream, clear_word, address);
