@@ -10,11 +10,12 @@ import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
-from statistics import median
+from statistics import median, variance
 
 from ranksnap import paths
 from ranksnap.model.process import Process
 from ranksnap.node.gpu import Gate
+from ranksnap.node.linux.processes import threads
 from tests.gpu.ranks import JOBS
 
 TURNS = 11
@@ -39,17 +40,21 @@ def compare(command, repeats, control):
             print(file=child.stdin, flush=True)
         for child in children:
             float(child.stdout.readline())
-            os.sched_setaffinity(child.pid, [max(os.sched_getaffinity(0))])
+            for thread in threads(child.pid):  # PyTorch's backward pass has one of its own
+                os.sched_setaffinity(thread, [max(os.sched_getaffinity(0))])
         rank = Process(node="", pid=children[1].pid, job_pid=children[1].pid, name="bench")
         before = Gate(control).survey([rank])[rank].calls
         turns = [[turn(child) for child in children] for _ in range(TURNS)]
         calls = Gate(control).survey([rank])[rank].calls - before
     each = [median(times) for times in zip(*turns, strict=True)]
     without, with_gate = median(each[0::2]), median(each[1::2])
+    # A median's standard error is about a quarter larger than a mean's.
+    error = 1.25 * ((variance(each[0::2]) + variance(each[1::2])) / (len(each) / 2)) ** 0.5
     return {
         "microseconds without": round(without * 1e6, 3),
         "microseconds with": round(with_gate * 1e6, 3),
         "percent more": round((with_gate / without - 1) * 100, 1),
+        "standard error, in percent": round(error / without * 100, 1),
         "percent between processes without": round((max(each[0::2]) / min(each[0::2]) - 1) * 100, 1),
         "gated calls in a turn": calls // TURNS,
     }
