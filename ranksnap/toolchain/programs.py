@@ -1,6 +1,7 @@
 """Temporal and PostgreSQL: from PATH where they are on it, and else from conda-forge."""
 
 import shutil
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -29,10 +30,15 @@ def _folder_of(programs: list[str], package: str, versions: str, say: Say) -> Pa
 
 def from_conda_forge(package: str, versions: str, say: Say) -> Path:
     """Installs the package into the cache, once, and returns the folder of its programs."""
-    return built(package, partial(_install, f"{package} {versions}", say=say)) / "bin"
+    return conda_environment(package, [f"{package} {versions}"], say) / "bin"
 
 
-def _install(spec: str, prefix: Path, say: Say) -> None:
+def conda_environment(name: str, specs: Sequence[str], say: Say) -> Path:
+    """The cache's folder `name`, with those packages of conda-forge installed in it together."""
+    return built(name, partial(_install, specs, say=say))
+
+
+def _install(specs: Sequence[str], prefix: Path, say: Say) -> None:
     import asyncio
     from concurrent.futures import ThreadPoolExecutor
 
@@ -40,15 +46,16 @@ def _install(spec: str, prefix: Path, say: Say) -> None:
 
     async def install() -> None:
         machine = rattler.VirtualPackage.detect()
-        records = await rattler.solve(["conda-forge"], [spec], virtual_packages=machine)
+        records = await rattler.solve(["conda-forge"], specs, virtual_packages=machine)
         await rattler.install(records, prefix, show_progress=False)
 
-    say(f"Installing {spec} from conda-forge")
+    wanted = ", ".join(specs)
+    say(f"Installing {wanted} from conda-forge")
     try:
         # On a thread of its own, since the caller's may be running an event loop.
         with ThreadPoolExecutor(1) as thread:
             thread.submit(asyncio.run, install()).result()
     except Exception as error:  # rattler's errors share no other base
         raise Unavailable(
-            f"cannot install {spec} from conda-forge: {error}. Put its programs on PATH, or try again."
+            f"cannot install {wanted} from conda-forge: {error}. Put its programs on PATH, or try again."
         ) from error
