@@ -1,4 +1,4 @@
-"""`ranksnap mpirun`: an Open MPI job, daemons included, as one job.
+"""`ranksnap mpirun`: an Open MPI or MPICH job, daemons included, as one job.
 
 Run as a module, this file is also what mpirun calls in place of ssh.
 """
@@ -14,8 +14,7 @@ from typing import Annotated
 
 import typer
 
-from ranksnap import text_file
-from ranksnap.cli import scheduler, triggers
+from ranksnap.cli import hostfile, hydra, scheduler, triggers
 from ranksnap.cli.options import AsJson
 from ranksnap.cli.run import Detach, Includes, Job, finish, launch
 from ranksnap.model.errors import RanksnapError
@@ -30,7 +29,8 @@ _FLAGS = re.compile(
 )
 """mpirun's options that take no value. Those that end in `mca` take two, and the rest one."""
 _LOCAL = ("localhost", "127.0.0.1")
-_MOST_HOSTFILE_BYTES = 4 << 20
+_SESSION_FOLDER = "PRTE_MCA_prte_tmpdir_base"
+"""Open MPI's daemons and ranks map files there, and the job's /dev/shm moves with it."""
 
 
 def mpirun(
@@ -45,38 +45,49 @@ def mpirun(
     detach: Detach = False,
     as_json: AsJson = False,
 ) -> None:
-    """Start an Open MPI job that can be checkpointed.
+    """Start an Open MPI or MPICH job that can be checkpointed.
 
     Run it once, and name the nodes with --host or --hostfile.
     """
     asked = triggers.read(restore, wait, checkpoint_on, every, keep, detach=detach)
     job = job if job is not None else scheduler.job_name()
     here = os.environ.get("RANKSNAP_NODE") or socket.gethostname()
-    others = {host for host in hosts(arguments) if host not in _LOCAL and _short(host) != _short(here)}
+    is_mpich = hydra.is_the("mpirun")
+    named = hydra.hosts(arguments) if is_mpich else hosts(arguments)
+    others = {host for host in named if host not in _LOCAL and _short(host) != _short(here)}
     includes = [path.resolve() for path in include or ()]
-    os.environ |= {
-        "RANKSNAP_MPIRUN": "\n".join([job, str(len(others) + 1), *map(str, includes)]),
-        "PRTE_MCA_plm": "ssh",
-        "PRTE_MCA_plm_ssh_agent": f"{sys.executable} -m {__name__}",
-        "PRTE_MCA_plm_ssh_no_tree_spawn": "1",
-        "PRTE_MCA_prte_keep_fqdn_hostnames": "1",
-    }
-    # The daemons and ranks map files in their session folder, and the job's /dev/shm moves with it.
-    os.environ.setdefault("PRTE_MCA_prte_tmpdir_base", "/dev/shm")
+    os.environ["RANKSNAP_MPIRUN"] = "\n".join([job, str(len(others) + 1), *map(str, includes)])
+    os.environ |= _for_mpich() if is_mpich else _for_open_mpi()
     command, rest = ["mpirun", *arguments], sorted(others) if restore else ()
     code = launch(job, len(others) + 1, command, includes, detach=detach, index=0, others=rest, asked=asked)
     finish(job, code, as_json)
 
 
+def _for_open_mpi() -> dict[str, str]:
+    return {
+        "PRTE_MCA_plm": "ssh",
+        "PRTE_MCA_plm_ssh_agent": f"{sys.executable} -m {__name__}",
+        "PRTE_MCA_plm_ssh_no_tree_spawn": "1",
+        "PRTE_MCA_prte_keep_fqdn_hostnames": "1",
+        _SESSION_FOLDER: os.environ.get(_SESSION_FOLDER, "/dev/shm"),
+    }
+
+
+def _for_mpich() -> dict[str, str]:
+    return {
+        "HYDRA_LAUNCHER": "rsh",  # which, unlike ssh, gets no options of its own
+        "HYDRA_LAUNCHER_EXEC": sys.executable,
+        "HYDRA_LAUNCHER_EXTRA_ARGS": f"-m {__name__}",
+    }
+
+
 def hosts(arguments: Sequence[str]) -> Iterator[str]:
-    """Those that mpirun's own options name."""
+    """Those that Open MPI's own options name."""
     for option, value in _own_options(arguments):
         if option in _HOST_OPTIONS:
             yield from (entry.partition(":")[0] for entry in value.split(",") if entry)
         elif option in _FILE_OPTIONS:
-            written = text_file.lines(Path(value), "hostfile", _MOST_HOSTFILE_BYTES)
-            lines = (line.partition("#")[0].split() for line in written)
-            yield from (fields[0].rpartition("@")[2].partition(":")[0] for fields in lines if fields)
+            yield from (entry.rpartition("@")[2].partition(":")[0] for entry in hostfile.entries(Path(value)))
 
 
 def _own_options(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
@@ -107,7 +118,7 @@ def _start_daemon(node: str, *words: str) -> None:
     try:
         launch(job, int(size), ["sh", "-c", script], list(map(Path, includes)), detach=True, node=node)
     except RanksnapError as error:
-        sys.exit(f"ranksnap: cannot start Open MPI's daemon on {node}: {error}")
+        sys.exit(f"ranksnap: cannot start MPI's daemon on {node}: {error}")
 
 
 if __name__ == "__main__":

@@ -35,6 +35,11 @@ def test_the_manual_lists_every_variable_that_a_job_gains_or_loses(lab, tmp_path
     plain = environment("env")
     job = environment("ranksnap", "run", "--job", "variables", "--", "env")
     mpi = environment("ranksnap", "mpirun", "--job", "mpi-variables", "--")
+    (tmp_path / "mpiexec.hydra").write_text("#!/bin/bash\nexec env -u _ -u SHLVL -0\n")
+    (tmp_path / "mpiexec.hydra").chmod(0o755)
+    (tmp_path / "mpirun").unlink()
+    (tmp_path / "mpirun").symlink_to("mpiexec.hydra")
+    mpi |= environment("ranksnap", "mpirun", "--job", "mpich-variables", "--")
 
     assert changed(plain, job) == listed("What ranksnap sets")
     assert plain.keys() - job.keys() == listed("What ranksnap removes")
