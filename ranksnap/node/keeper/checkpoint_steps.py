@@ -15,6 +15,7 @@ from ranksnap.model.rdma import IdTable
 from ranksnap.model.step import Entry
 from ranksnap.model.steps import Done, Drained, IdTables, Nothing, Quiesced, Revived, Surveyed
 from ranksnap.node.criu import dropped, snapshot
+from ranksnap.node.criu.dropped import timeouts
 from ranksnap.node.criu.folder import CriuFolder
 from ranksnap.node.gpu import Staging
 from ranksnap.node.keeper import file_steps, preflight
@@ -41,6 +42,7 @@ class _Memo(NamedTuple):
     lost: list[Process]
     uuids: tuple[str, ...]
     exchange: bool
+    timeouts: list[timeouts.Timeout]
 
 
 class CheckpointSteps(KeeperSteps):
@@ -57,6 +59,7 @@ class CheckpointSteps(KeeperSteps):
         self._locked: list[Process] = []
         self._frozen: list[Process] = []
         self._lost: list[Process] = []
+        self._timeouts: list[timeouts.Timeout] = []
         self._uuids: tuple[str, ...] = ()
         self._exchange = False
         self._verbs_ranks = 0
@@ -69,12 +72,12 @@ class CheckpointSteps(KeeperSteps):
 
     def memo(self) -> _Memo:
         ranks = (self._drained, self._ranks, self._locked, self._frozen, self._lost)
-        return _Memo(*ranks, self._uuids, self._exchange)
+        return _Memo(*ranks, self._uuids, self._exchange, self._timeouts)
 
     def take_over(self, memo: _Memo | None, begun: Collection[Entry]) -> dict[Entry, Undo]:
         if memo:
             self._drained, self._ranks, self._locked, self._frozen, self._lost = memo[:5]
-            self._uuids, self._exchange = memo.uuids, memo.exchange
+            self._uuids, self._exchange, self._timeouts = memo.uuids, memo.exchange, memo.timeouts
         if steps.DRAIN in begun:
             self._job.verbs.hold()
         if steps.CUDA_CHECKPOINT in begun:
@@ -232,6 +235,9 @@ class CheckpointSteps(KeeperSteps):
         self._lease.start_pause()
         job.freeze(self._lease.bounded(self.attempt.limits.drain_seconds))
         self._frozen = job.processes()
+        self._timeouts = timeouts.find(self._frozen)
+        job.changed()
+        timeouts.suspend(self._timeouts)
         self._lost += processes.dead(self._locked)
         self._demand_all_alive()
         self._demand_none_ended()
@@ -271,7 +277,7 @@ class CheckpointSteps(KeeperSteps):
 
         with file_steps.Saving(job, self.attempt, image) as files:
             job.criu().dump(image.criu, self._lock_and_describe, save_rest, pages=bool(slow))
-        dropped.note(image.criu, self._frozen)
+        dropped.note(image.criu, self._frozen, self._timeouts)
         self._lost += processes.dead(self._frozen)  # it would have been saved as one that had exited
         self._demand_all_alive()
         return Done(note=slow and f"CRIU wrote the pages on one thread, because {slow}")
@@ -308,6 +314,8 @@ class CheckpointSteps(KeeperSteps):
         try:
             self._job.network.release()
         finally:
+            timeouts.resume(self._timeouts)
+            self._timeouts = []
             self._job.proceed()
 
     @steps.REREGISTER.in_keeper

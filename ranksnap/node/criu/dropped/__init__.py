@@ -19,6 +19,7 @@ from ranksnap.node.criu.dropped import (
     options,
     terminals,
     tiles,
+    timeouts,
     timers,
 )
 from ranksnap.node.criu.dropped.notes import Notes
@@ -30,7 +31,7 @@ Repairs = Callable[[Sequence[Process]], Callable[[], None]]
 """It is given the ranks while they are still stopped. It returns what is left for when TCP is unlocked."""
 
 
-def note(folder: Path, ranks: Sequence[Process]) -> None:
+def note(folder: Path, ranks: Sequence[Process], suspended: Sequence[timeouts.Timeout] = ()) -> None:
     """CRIU has exited, and the ranks are still stopped."""
     held = [(rank, fd, link) for rank in ranks for fd, link in processes.descriptors(rank.pid)]
     Notes(
@@ -38,7 +39,7 @@ def note(folder: Path, ranks: Sequence[Process]) -> None:
         timerfds=tuple(timers.timerfds(held)),
         fired=tuple(fired for rank in ranks for fired in timers.fired(rank)),
         queues=tuple(datagrams.queues(held)),
-        options=tuple(options.changed(held)),
+        options=(*options.changed(held), *(timeout.option for timeout in suspended)),
         locks=tuple(found.note for found in mapped_locks.find(ranks) if found.note),
     ).write(folder)
 

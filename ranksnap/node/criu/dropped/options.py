@@ -60,9 +60,14 @@ def set_options(noted: Sequence[SocketOption], pids: Mapping[int, int]) -> Calla
 
     def set_all() -> None:
         for option, link in sockets:
-            # This node may lack a congestion control or an address, and that is not worth the job.
-            with suppress(OSError), processes.borrowed_socket(pids[option.pid], option.fd) as sock:
-                if os.readlink(f"/proc/self/fd/{sock.fileno()}") == link:
-                    sock.setsockopt(option.level, option.name, bytes.fromhex(option.value))
+            set_on(pids[option.pid], link, option)
 
     return set_all
+
+
+def set_on(pid: int, link: str, option: SocketOption) -> None:
+    """Unless the descriptor no longer leads to that socket."""
+    # This node may lack a congestion control or an address, and that is not worth the job.
+    with suppress(OSError), processes.borrowed_socket(pid, option.fd) as sock:
+        if os.readlink(f"/proc/self/fd/{sock.fileno()}") == link:
+            sock.setsockopt(option.level, option.name, bytes.fromhex(option.value))
