@@ -19,6 +19,8 @@
 
 #include <criu-plugin.h>
 
+#include "rights.h"
+
 #define MOST_ARGUMENTS 32
 
 static bool entered;
@@ -57,6 +59,8 @@ static int enter(int stage)
 	entered = true;
 	if (setns(mounts, CLONE_NEWNS) || fchdir(root) || chroot("."))
 		return fail("enter the job's mounts");
+	if (!rights_confine())
+		return fail("take the rights of the job's user");
 	return close(mounts) || close(root) ? -1 : 0;
 }
 CR_PLUGIN_REGISTER("ranksnap_keeper", enter, cr_plugin_dummy_exit)

@@ -12,6 +12,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "rights.h"
+
 #define TABLE "pagemap-"
 #define PAGES "pages-"
 
@@ -38,5 +40,5 @@ int openat64(int folder, const char *name, int flags, ...)
 		of_process = false;
 		return fcntl(atoi(nowhere), F_DUPFD_CLOEXEC, 0);
 	}
-	return openat(folder, name, flags, mode);
+	return rights_open(folder, name, flags, mode);
 }

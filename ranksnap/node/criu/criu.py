@@ -139,6 +139,9 @@ class Criu:
                 enter = ["nsenter", f"--target={init}", "--pid", "--", "unshare", "--mount-proc", "--"]
                 places = (Path(f"/proc/{init}/ns/mnt"), self._namespaces.root)
                 env["RANKSNAP_ENTER"] = " ".join(str(pass_on(place)) for place in places)
+            if self._namespaces.chooser:
+                uid, gid, groups = self._namespaces.chooser
+                env["RANKSNAP_AS_USER"] = " ".join(map(str, (folder, uid, gid, *groups)))
             if not pages:
                 env["RANKSNAP_NO_PAGES"] = str(pass_on(Path(os.devnull), os.O_WRONLY))
             if not (self._namespaces.has_nodes_files and pages and _may_read_limits()):

@@ -16,6 +16,7 @@ from itertools import pairwise
 
 from ranksnap.model.os_errors import explained
 from ranksnap.node.init import spawn
+from ranksnap.node.init.frame import Frame
 from ranksnap.node.init.proc_guards import ProcGuards
 from ranksnap.node.init.recorder import Recorder
 from ranksnap.node.linux import mounts, syscalls, wire
@@ -56,6 +57,7 @@ class Init:
         assert first
         setup: Setup = first.json()
         nodes_proc = os.open("/proc", os.O_DIRECTORY)
+        frame = Frame(*chooser) if (chooser := setup.get("chooser")) else None
         if first.fds:
             _enter(*first.fds)
         syscalls.unshare(syscalls.CLONE_NEWNS | syscalls.CLONE_NEWPID)
@@ -64,14 +66,16 @@ class Init:
             os._exit(0)
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
         os.setsid()
-        syscalls.mount("none", "/", syscalls.MS_REC | syscalls.MS_SLAVE)
-        self._guards = ProcGuards(mounts.table("self", nodes_proc) if setup["container"] else [])
+        syscalls.mount("none", "/", syscalls.MS_REC | (syscalls.MS_PRIVATE if frame else syscalls.MS_SLAVE))
+        self._guards = ProcGuards(mounts.table("self", nodes_proc) if setup["container"] else [], not frame)
+        if frame:
+            frame.enter(nodes_proc)
         os.close(nodes_proc)
         if root := setup.get("root"):
             os.chroot(root)
             os.chdir("/")
         # The keeper reaches these by name, as root. A container cannot swap a mount point for a link.
-        if setup["container"] and not all(map(os.path.ismount, ("/proc", "/dev", "/dev/shm"))):
+        if setup["container"] and not frame and not all(map(os.path.ismount, ("/proc", "/dev", "/dev/shm"))):
             raise OSError(errno.EINVAL, "the container must have /proc, /dev and /dev/shm as mounts")
         plain = syscalls.MS_NOSUID | syscalls.MS_NODEV
         syscalls.mount("proc", "/proc", plain | syscalls.MS_NOEXEC)
@@ -134,6 +138,9 @@ class Init:
                     for point in self._never_followed:
                         syscalls.follow_links(point, False)
                 self._guards.put_on()
+            case "hide devices":
+                for path in order["paths"]:
+                    _hide_device(path)
             case _:
                 return self._recorder.obey(order, fds)
         return Done(kind="done", code=0)
@@ -157,6 +164,11 @@ def _enter(namespace: int, root: int) -> None:
         raise OSError(errno.EINVAL, "the caller is in a chroot")
     os.close(namespace)
     os.close(root)
+
+
+def _hide_device(path: str) -> None:
+    with syscalls.closing(syscalls.open_at(syscalls.AT_FDCWD, path, os.O_PATH, syscalls.NO_LINKS)) as device:
+        syscalls.bind(device, device, syscalls.MOUNT_ATTR_NODEV)
 
 
 def _widest_gap(pids: list[int]) -> int:

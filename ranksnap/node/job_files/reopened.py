@@ -23,7 +23,7 @@ def demand_rights(root: Path, ranks: Sequence[Process], owner: Caller, besides: 
     if owner.is_root:
         return
     # A container's root may have opened a file with capabilities that it has since given up.
-    user = JobRoot(root, owner_of(owner).replace(capabilities=0 if owner.uid else ~0))
+    user = JobRoot(root, owner_of(owner).replace(capabilities=0 if owner.uid or owner.user_namespace else ~0))
     log = besides and ((found := besides.stat()).st_dev, found.st_ino)
     for path, access, file in dict.fromkeys(held for rank in ranks for held in _held(rank.pid, owner)):
         if file != log and not _may_open(user, path, access, file):

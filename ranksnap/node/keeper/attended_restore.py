@@ -36,6 +36,9 @@ def _demand_no_gain(old: Caller, new: Caller, node: str) -> None:
     """The processes come back with the rights that they had, so the caller must still have them."""
     if (old.uid, old.container) != (new.uid, new.container):
         raise Refused(f"the checkpoint belongs to {old.user}, and you are {new.user} on {node}.")
+    if old.user_namespace != new.user_namespace:
+        had = "had a user namespace" if old.user_namespace else "had no user namespace"
+        raise Refused(f"the job's container {had}, unlike this one on {node}. Start it in the same way.")
     if lacking := sorted({old.gid, *old.groups} - {new.gid, *new.groups}):
         raise Refused(
             f"the job ran in group {', '.join(map(str, lacking))}, which you are not in on {node}. "

@@ -31,6 +31,7 @@ from ranksnap.node.keeper.orphans import Orphans
 from ranksnap.node.keeper.restore_steps import RestoreSteps
 from ranksnap.node.keeper.workload import Workload
 from ranksnap.node.linux import processes
+from ranksnap.node.linux.caller import surprise
 from ranksnap.node.state import keeper_protocol as protocol
 from ranksnap.node.state.job_folder import JobFolder, departure_event
 from ranksnap.node.state.keeper_protocol import Orders, Reply, Request
@@ -97,7 +98,9 @@ class Keeper:
             file_steps.begin(job, orders.stay.job)
             start_command(job)
             self._handle.take_streams(job)
-            self._handle.attach(job, orders.warning)
+            self._handle.attach(
+                job, " ".join(filter(None, (orders.warning, surprise(orders.caller)))) or None
+            )
             job.streams.begin()
             self._become_replaceable()
 

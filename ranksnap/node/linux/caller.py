@@ -14,12 +14,12 @@ from pathlib import Path
 from ranksnap.model.errors import Refused
 from ranksnap.model.record import Record
 from ranksnap.node.linux import cgroups
-from ranksnap.node.linux.processes import read_status
+from ranksnap.node.linux.processes import read, read_status
 from ranksnap.node.linux.syscalls import closing
 
 _SO_PEERGROUPS = 59
 _NS_GET_USERNS = 0xB701
-_ELSEWHERE = "the caller is in a user namespace or a chroot, which ranksnap cannot enter."
+_ELSEWHERE = "the caller is in a chroot, or among the mounts of a user namespace that it is not in."
 _CAP_SYS_PTRACE, _CAP_SYS_ADMIN = 1 << 19, 1 << 21
 _CREDENTIALS = struct.Struct("iII")
 _MOST_GROUPS = 256  # Python reads at most 1,024 bytes of a socket option
@@ -42,6 +42,12 @@ class Caller(Record):
     """The most that its programs can come to have, as a mask."""
     container: bool = False
     """It has another root folder than the agent. With uid 0, it is still not the node's root."""
+    user_namespace: bool = False
+    """It is in one, as under enroot, so its user chooses its mounts and can change them from outside.
+
+    Its ids here are the node's. CRIU cannot restore TCP or choose PIDs in such a namespace, so the job runs
+    outside it, as a container's does, with no capability and no way to gain one.
+    """
 
     def remote(self) -> "Caller":
         return self.replace(pid=None, cgroups=(), cpus=())
@@ -66,10 +72,9 @@ def identify(connection: socket.socket) -> Caller:
     status = read_status(pid)
     if not _is_user(pid, uid):
         raise Refused("the agent cannot see the calling process. Run both in the same PID namespace.")
-    # CRIU runs as root among the job's mounts, so those must not be the caller's to choose.
-    if not _shares(pid, "ns/user"):
-        raise Refused(_ELSEWHERE)
-    if container := not _shares(pid, "root"):
+    if user_namespace := not _shares(pid, "ns/user"):
+        _demand_enterable(pid)
+    if container := user_namespace or not _shares(pid, "root"):
         _demand_no_profile(pid)
     if not _shares(pid, "ns/net"):
         raise Refused("the caller is in another network namespace than the agent. Run both in the node's.")
@@ -84,9 +89,21 @@ def identify(connection: socket.socket) -> Caller:
         cpus=tuple(os.sched_getaffinity(pid)),
         nice=os.getpriority(os.PRIO_PROCESS, pid),
         umask=int(status["Umask"], 8),
-        no_new_privileges=status["NoNewPrivs"] == "1",
-        capabilities=_capabilities(status, uid, container),
+        no_new_privileges=user_namespace or status["NoNewPrivs"] == "1",
+        capabilities=0 if user_namespace else _capabilities(status, uid, container),
         container=container,
+        user_namespace=user_namespace,
+    )
+
+
+def surprise(caller: Caller) -> str | None:
+    """What its job will find different, if that matters."""
+    inner = read(caller.pid, "uid_map").split()[:1] if caller.pid and caller.user_namespace else []
+    if inner in ([], [b"%d" % caller.uid]):
+        return None
+    return (
+        f"the job runs as user {caller.uid}, who owns the container, and not as its user {int(inner[0])}. "
+        "Do what needs that user, such as installing packages, before `ranksnap run`."
     )
 
 
@@ -110,6 +127,10 @@ def opened_mounts(caller: Caller | None) -> Iterator[list[int]]:
         mounts, root = (
             kept(os.open(f"/proc/{caller.pid}/{part}", os.O_RDONLY)) for part in ("ns/mnt", "root")
         )
+        if caller.user_namespace and _is_user(caller.pid, caller.uid):
+            yield [mounts, root]  # of which init and CRIU trust nothing
+            return
+        # CRIU runs as root among any others, so those must not be the caller's to choose.
         trusted = is_ours(kept(fcntl.ioctl(mounts, _NS_GET_USERNS)), "ns/user")
         in_chroot = caller.container and is_ours(mounts, "ns/mnt")
         if in_chroot or not (trusted and _is_user(caller.pid, caller.uid)):
@@ -139,6 +160,21 @@ def _capabilities(status: dict[str, str], uid: int, container: bool) -> int:
         most &= int(status["CapPrm"], 16)
     # The job's init and CRIU are the node's root, and share its PID namespace.
     return most & ~_CAP_SYS_PTRACE if container and not most & _CAP_SYS_ADMIN else most
+
+
+def _demand_enterable(pid: int) -> None:
+    if read(pid, "uid_map").split()[2:] != [b"1"]:
+        raise Refused(
+            "the caller's user namespace does not map exactly one user, as enroot's does. "
+            "Run the container without one."
+        )
+    try:
+        os.stat(f"/proc/{pid}/root")
+    except PermissionError:
+        raise Refused(
+            "the container's files are on a FUSE mount of its user's, which the agent may not read. "
+            "Unpack the image first, as `enroot create` does."
+        ) from None
 
 
 def _demand_no_profile(pid: int) -> None:

@@ -19,7 +19,7 @@ CLONE_NEWPID = 0x20000000
 CLONE_NEWNET = 0x40000000
 
 MS_NOSUID, MS_NODEV, MS_NOEXEC = 2, 4, 8
-MS_BIND, MS_REC, MS_SLAVE = 0x1000, 0x4000, 0x80000
+MS_BIND, MS_REC, MS_PRIVATE, MS_SLAVE = 0x1000, 0x4000, 0x40000, 0x80000
 _MNT_DETACH = 2
 
 _PR_SET_NAME = 15
@@ -33,6 +33,7 @@ NO_MOUNTS, NO_MAGIC_LINKS, NO_LINKS, IN_ROOT = 0x1, 0x2, 0x4, 0x10
 """How `open_at` may resolve a path."""
 
 _AT_EMPTY_PATH, _AT_RECURSIVE, _MOUNT_ATTR_NOSYMFOLLOW = 0x1000, 0x8000, 0x200000
+MOUNT_ATTR_RDONLY, MOUNT_ATTR_NODEV = 0x1, 0x4
 _FSCONFIG_SET_STRING, _FSCONFIG_CREATE, _NO_REPLACE, _STATFS_SIZE = 1, 6, 1, 256
 _OPEN_TREE_CLONE, _BETWEEN_DESCRIPTORS = 1, 0x44
 _HANDLE_HEADER, _LONGEST_HANDLE = struct.Struct("=Ii"), 128
@@ -41,6 +42,7 @@ _BY_NUMBER = {
     **{"fsopen": 430, "fsconfig": 431, "fsmount": 432, "openat2": 437, "pidfd_getfd": 438},
     **{"open_tree": 428, "move_mount": 429, "mount_setattr": 442},
     "clone": {"x86_64": 56, "aarch64": 220, "ppc64le": 120}.get(os.uname().machine, -1),
+    "pivot_root": {"x86_64": 155, "aarch64": 41, "ppc64le": 203}.get(os.uname().machine, -1),
     "kcmp": {"x86_64": 312, "aarch64": 272}.get(os.uname().machine, -1),
     "setgroups": {"x86_64": 116, "aarch64": 159, "ppc64le": 81}.get(os.uname().machine, -1),
 }
@@ -105,6 +107,20 @@ def follow_links(target: str, allowed: bool) -> None:
     _named("mount_setattr", AT_FDCWD, target, _AT_RECURSIVE, attributes, len(attributes))
 
 
+def bind(source: int, target: int, attributes: int = 0) -> None:
+    """Mounts a file or folder, with the mounts below it, on another. Attributes need Linux 5.12."""
+    whole = _AT_EMPTY_PATH | _AT_RECURSIVE
+    with closing(_named("open_tree", source, "", _OPEN_TREE_CLONE | os.O_CLOEXEC | whole)) as copy:
+        if attributes:
+            change = struct.pack("=4Q", attributes, 0, 0, 0)
+            _named("mount_setattr", copy, "", whole, change, len(change))
+        attach(copy, target)
+
+
+def attach(mount: int, target: int) -> None:
+    _named("move_mount", mount, "", target, "", _BETWEEN_DESCRIPTORS)
+
+
 def mount_nowhere(kind: str, **options: str) -> int:
     """The root of a new mount that no path leads to, and that goes with the descriptor."""
     with closing(_named("fsopen", kind, 1)) as context:
@@ -123,7 +139,7 @@ def mount_within(namespace: int, copy: int, target: int) -> None:
     """Leaves this thread in that mount namespace."""
     unshare(_CLONE_FS)
     setns(namespace, CLONE_NEWNS)
-    _named("move_mount", copy, "", target, "", _BETWEEN_DESCRIPTORS)
+    attach(copy, target)
 
 
 def prctl(option: int, first: int, second: int = 0) -> int:

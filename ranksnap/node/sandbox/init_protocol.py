@@ -20,6 +20,8 @@ class Setup(TypedDict):
 
     container: bool
     root: NotRequired[str | None]
+    chooser: NotRequired[tuple[int, int, Sequence[int]] | None]
+    """The user, group and groups of a caller who can choose those mounts."""
 
 
 class User(TypedDict):
@@ -52,6 +54,11 @@ class Spawn(TypedDict):
 class BeforeRestore(TypedDict):
     verb: Literal["before restore"]
     pids: list[int]
+
+
+class HideDevices(TypedDict):
+    verb: Literal["hide devices"]
+    paths: list[str]
 
 
 class Watch(TypedDict):
@@ -92,7 +99,7 @@ class Exited(TypedDict):
     exit: int
 
 
-Order = Spawn | BeforeRestore | Watch | Saved | Plain
+Order = Spawn | BeforeRestore | HideDevices | Watch | Saved | Plain
 Answer = Done | Failed
 
 

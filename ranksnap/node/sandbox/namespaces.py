@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -42,6 +42,8 @@ class Namespaces:
         """
         self.container = bool(caller and caller.container)
         self.has_nodes_files = not (self.container or root)
+        self.chooser = (caller.uid, caller.gid, caller.groups) if caller and caller.user_namespace else None
+        """The user who has chosen the mounts, and can still move them about."""
         self._on_exit = on_exit
         self._turn = threading.Lock()
         self._answers: SimpleQueue[Answer | None] = SimpleQueue()
@@ -60,7 +62,7 @@ class Namespaces:
         syscalls.prctl(syscalls.PR_SET_CHILD_SUBREAPER, 1)  # so that `close` can reap init
         self._lifeline, far_end = socket.socketpair()
         with theirs, far_end, opened_mounts(caller) as mounts:
-            setup = Setup(container=self.container, root=str(root) if root else None)
+            setup = Setup(container=self.container, root=str(root) if root else None, chooser=self.chooser)
             wire.send_json(self._socket, setup, mounts)
             fds = [theirs.fileno(), far_end.fileno()]
             command = [sys.executable, "-m", "ranksnap.node.init", *map(str, fds)]
@@ -111,6 +113,11 @@ class Namespaces:
     def after_restore(self) -> None:
         """Called before the restored processes can run."""
         self._order({"verb": "after restore"})
+
+    def hide_devices(self, paths: Collection[str]) -> None:
+        """The job can no longer open them."""
+        if paths:
+            self._order({"verb": "hide devices", "paths": list(paths)})
 
     def close(self) -> None:
         """Ends every process of the job, and returns once they are gone."""
