@@ -133,7 +133,10 @@ class FakeGpu:
     def job_environment(self) -> dict[str, str]:
         return {"LD_LIBRARY_PATH": str(self.driver)}
 
-    def install(self, version: str = "580.1.2", gpus: tuple[str, ...] = GPUS[:2]) -> None:
+    def install(self, version="580.1.2", gpus=GPUS[:2], *, faster="", device_files=False) -> None:
+        """`faster` is of another model. With `device_files`, a process sees GPU N only by /dev/nvidiaN."""
+        (self.driver / "faster").write_text(faster)
+        (self.driver / "device-files").write_text(str(int(device_files)))
         (self.driver / "version").write_text(version)
         (self.driver / "gpus").write_text("\n".join(gpus))
 

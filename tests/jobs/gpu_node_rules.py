@@ -129,8 +129,10 @@ def rule_a_device_map_changes_identities_and_keeps_ordinals():
     cu.use(1)
     cu.write(address := make("cuMemAlloc_v2", 8), b"moved")
     first, second = _identity(0), _identity(1)
+    others = [_identity(device)[0] for device in range(2, make("cuDeviceGetCount"))]
     cu.driver_says("--toggle")
-    cu.driver_says("--action", "restore", "--device-map", f"{first[0]}={second[0]},{second[0]}={first[0]}")
+    pairs = [f"{first[0]}={second[0]}", f"{second[0]}={first[0]}", *(f"{gpu}={gpu}" for gpu in others)]
+    cu.driver_says("--action", "restore", "--device-map", ",".join(pairs))
     cu.driver_says("--action", "unlock")
     expect("identities", (_identity(0), _identity(1)), (second, first))
     expect("the context", (make("cuCtxGetDevice"), cu.read(address, 5)), (1, b"moved"))

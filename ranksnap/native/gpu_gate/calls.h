@@ -9,6 +9,7 @@
 enum {
 	INVALID_VALUE = 1,
 	OUT_OF_MEMORY = 2,
+	INVALID_DEVICE = 101,
 	INVALID_CONTEXT = 201,
 	OPERATING_SYSTEM = 304,
 	INVALID_HANDLE = 400,
@@ -59,6 +60,7 @@ int cuDeviceGetMemPool(uintptr_t *pool, int device);
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active);
 int cuDevicePrimaryCtxRetain(void **context, int device);
 int cuDevicePrimaryCtxRelease_v2(int device);
+int cuCtxDestroy_v2(void *context);
 int cuCtxGetCurrent(void **context);
 int cuCtxSetCurrent(void *context);
 int cuCtxPushCurrent_v2(void *context);

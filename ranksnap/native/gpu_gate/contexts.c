@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "allocations.h"
+#include "grants.h"
 
 static struct table created;
 
@@ -80,7 +81,7 @@ int contexts_synchronise(void)
 
 static int retain_primary(void **context, int device)
 {
-	const int status = DRIVER(retain_primary)(context, device);
+	const int status = grants_forbid(device) ? INVALID_DEVICE : DRIVER(retain_primary)(context, device);
 
 	if (!status && owning())
 		allocations_meet(device);
@@ -93,6 +94,8 @@ static int create(void **context, uintptr_t b, uintptr_t c, uintptr_t d, uintptr
 	const int status = DRIVER(create)(context, b, c, d, e);
 	int device;
 
+	if (!status && !CU(cuCtxGetDevice, &device) && grants_forbid(device))
+		return CU(cuCtxDestroy_v2, *context) ?: INVALID_DEVICE;
 	if (!status && owning() && !CU(cuCtxGetDevice, &device))
 		allocations_meet(device);
 	LOCKED(&books);

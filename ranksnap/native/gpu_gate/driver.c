@@ -11,6 +11,7 @@
 #include <string.h>
 
 #include "entries.h"
+#include "grants.h"
 #include "identity.h"
 #include "loaded.h"
 
@@ -135,4 +136,5 @@ void __gmon_start__(void)
 		gate_fault("it cannot write to the driver's symbol table");
 	swap_import(LIBCUDA, "pthread_create", create_thread);
 	swap_import(LIBCUDA, "pthread_key_create", create_key);
+	swap_import(LIBCUDA, "getenv", grants_getenv);
 }

@@ -43,25 +43,38 @@ static void add_move(char *line, struct gpus *gpus)
 		gpus->ids[i][ACTUAL] = *(identity_by_uuid(&move, KNOWN, gpus->ids[i][ACTUAL].uuid) ?: &gpus->ids[i][ACTUAL]);
 }
 
+char *identity_file(const char *name)
+{
+	const int error = errno;
+	struct control_text text = { 0 };
+	char path[PATH_MAX];
+	int fd;
+
+	snprintf(path, sizeof(path), "%s/gate.%s", control_folder(), name);
+	if ((fd = open(path, O_RDONLY | O_CLOEXEC)) >= 0) {
+		if (!control_read(fd, &text)) {
+			free(text.data);
+			text.data = NULL;
+		}
+		close(fd);
+	}
+	errno = error;
+	return text.data;
+}
+
 /* Afresh each time: such calls are rare, and nothing tells a process that it has been restored. */
 void identity_read(struct gpus *gpus)
 {
 	const int error = errno;
-	struct control_text text = { 0 };
-	char path[PATH_MAX], *cursor = NULL;
-	int fd, moves = 0;
+	char *const text = identity_file("moves"), *cursor = text;
+	int moves = 0;
 
 	gpus->count = 0;
-	snprintf(path, sizeof(path), "%s/gate.moves", control_folder());
-	if ((fd = open(path, O_RDONLY | O_CLOEXEC)) >= 0) {
-		cursor = control_read(fd, &text) ? text.data : NULL;
-		close(fd);
-	}
 	for (char *line; (line = control_line(&cursor)); moves++)
 		if (earlier_moves != UNSEEN && moves >= earlier_moves)
 			(moves == earlier_moves ? take_move : add_move)(line, gpus);
 	atomic_compare_exchange_strong(&earlier_moves, &(int){ UNSEEN }, moves);
-	free(text.data);
+	free(text);
 	errno = error;
 }
 
@@ -108,17 +121,24 @@ bool identity_parse_bus(const char *text, uint64_t *bus)
 	return !*text && (colons == 1 || colons == 2);
 }
 
+bool identity_uuid(int device, char uuid[UUID_TEXT])
+{
+	unsigned char bytes[16];
+
+	if (CU(cuDeviceGetUuid_v2, bytes, device))
+		return false;
+	strcpy(uuid, "GPU");
+	for (int i = 0; i < 16; i++)
+		sprintf(strchr(uuid, 0), "%s%02x", i == 0 || i == 4 || i == 6 || i == 8 || i == 10 ? "-" : "", bytes[i]);
+	return true;
+}
+
 /* By its UUID, which the driver does keep up to date. */
 static const struct identity *known_as(const struct gpus *gpus, int device)
 {
-	unsigned char bytes[16];
-	char uuid[UUID_TEXT] = "GPU";
+	char uuid[UUID_TEXT];
 
-	if (!gpus->count || CU(cuDeviceGetUuid_v2, bytes, device))
-		return NULL;
-	for (int i = 0; i < 16; i++)
-		sprintf(strchr(uuid, 0), "%s%02x", i == 0 || i == 4 || i == 6 || i == 8 || i == 10 ? "-" : "", bytes[i]);
-	return identity_by_uuid(gpus, ACTUAL, uuid);
+	return gpus->count && identity_uuid(device, uuid) ? identity_by_uuid(gpus, ACTUAL, uuid) : NULL;
 }
 
 static int get_bus_id(char *text, int room, int device)

@@ -34,7 +34,11 @@ struct gpus {
 	struct identity ids[MOST_GPUS][2];
 };
 
+/* The text of one of the files that moves.py writes, to be freed, or NULL. */
+char *identity_file(const char *name);
 void identity_read(struct gpus *gpus);
+/* That of the GPU which is now behind the device. */
+bool identity_uuid(int device, char uuid[UUID_TEXT]);
 /* Each finds the GPU that has this id on that side, and gives its identity on the other. NULL if there is none. */
 const struct identity *identity_by_uuid(const struct gpus *gpus, enum side side, const char *uuid);
 const struct identity *identity_by_bus(const struct gpus *gpus, enum side side, uint64_t bus);

@@ -4,8 +4,8 @@ import os
 import platform
 import socket
 import subprocess
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Iterator, Mapping
+from functools import cache, partial
 from ipaddress import ip_address
 from pathlib import Path
 
@@ -13,12 +13,14 @@ import psutil
 
 from ranksnap import paths
 from ranksnap.model.errors import Refused
-from ranksnap.model.gpu import GpuUse, plan_devices
+from ranksnap.model.gpu import GpuUse, cautions, plan_devices
 from ranksnap.model.host import Address, Footprint, Host
 from ranksnap.model.placement import move_addresses
 from ranksnap.model.steps import Target, TargetChecked
 from ranksnap.model.whereabouts import Binding
 from ranksnap.node.gpu import local_gpus
+from ranksnap.node.gpu.access import Access
+from ranksnap.node.job_files import devices
 from ranksnap.node.job_files.check import FileCheck
 from ranksnap.node.job_files.homecoming import Homecoming
 from ranksnap.node.job_files.root import JobRoot, owner_named, owner_of
@@ -65,21 +67,31 @@ def own_address(settings: Settings) -> str:
 
 
 def check_target(
-    settings: Settings, target: Target, leaving: list[int], caller: Caller | None = None
+    settings: Settings,
+    target: Target,
+    leaving: list[int],
+    caller: Caller | None = None,
+    env: Mapping[str, str] = {},
 ) -> TargetChecked:
     """Refuses with every reason at once, and changes nothing.
 
-    `leaving` are processes that will be gone before the restore. `caller` waits to take the job over.
+    `leaving` are processes that will be gone before the restore. `caller` waits to take the job over,
+    and `env` are its variables.
     """
     saved = target.footprint
-    here = describe(settings, gpus=bool(saved.gpu.ranks))
+    here = describe(settings)
     if saved.container and not (caller and caller.container):
         raise Refused("the job ran in a container. Start `ranksnap run --restore` in a new one of its image.")
     owner = owner_of(caller) if caller else saved.owner or owner_named(saved.user)
     root = JobRoot(Path(f"/proc/{caller.pid if caller else 'self'}/root"), owner)
+    if saved.gpu.ranks:
+        access = Access(partial(devices.openable, root, caller.cgroups if caller else ()), env)
+        here = here.replace(gpu=local_gpus(paths.tools(), access))
     files = FileCheck(root, here.node, leaving, exact_rights=bool(caller or saved.owner))
     Homecoming(files, saved.job, [file for file in saved.files if file.carried]).examine()
-    files.examine((file for file in saved.files if not file.carried), settings.step_seconds / 2)
+    framed = ("/", "/dev") if caller and caller.user_namespace else ()  # the job gets others, in `fetch`
+    needed = (file for file in saved.files if not file.carried and file.path not in framed)
+    files.examine(needed, settings.step_seconds / 2)
     wanted = settings.follow_addresses and saved.network is not None
     obstacle = translation.obstacle(paths.tools()) if wanted else ""
     translates = wanted and not obstacle
@@ -95,7 +107,9 @@ def check_target(
         problems.append(f"on {here.node}, {error}.")
     if problems:
         raise Refused("\n".join(problems))
-    checked = TargetChecked(host=here, gpu_map=gpu_map, warnings=tuple(files.warnings))
+    of_gpus = () if target.trial else cautions(saved.gpu, here.gpu, gpu_map, scheduled=bool(caller))
+    warnings = (*files.warnings, *(f"on {here.node}, {caution}." for caution in of_gpus))
+    checked = TargetChecked(host=here, gpu_map=gpu_map, warnings=warnings)
     return checked.replace(translates=translates, cannot_translate=obstacle)
 
 
@@ -115,7 +129,7 @@ def _hardware_problems(saved: Footprint, here: Host) -> Iterator[str]:
             f"the CPU of {here.node} lacks {', '.join(missing)}, which {old.node} had and the job may use. "
             "Choose a node with the same CPU or a later one."
         )
-    needed, present = ({device.name for device in devices} for devices in (saved.rdma.devices, here.rdma))
+    needed, present = ({device.name for device in own} for own in (saved.rdma.devices, here.rdma))
     if len(present) < len(needed):
         yield (
             f"{here.node} has {len(present)} active RDMA devices, and the job used "

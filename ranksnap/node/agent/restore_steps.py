@@ -50,8 +50,9 @@ class RestoreSteps(Relay):
         elif any(keeper != target.replaces for keeper in own):
             raise Refused(f"job {call.attempt.job} is running on {self.settings.node}. Stop it first.")
         leaving = [process for keeper in own for process in (await keepers.census(keeper)).processes]
-        pids, caller = [process.pid for process in leaving], self.agent.waiting.caller(call.keeper)
-        return await asyncio.to_thread(host.check_target, self.settings, target, pids, caller)
+        pids, run = [process.pid for process in leaving], self.agent.waiting.find(call.keeper)
+        caller, env = (run.caller, run.launch.env) if run else (None, {})
+        return await asyncio.to_thread(host.check_target, self.settings, target, pids, caller, env)
 
     @steps.FETCH.in_agent
     async def fetch(self, call: Call, placement: Placement) -> Prepared:

@@ -40,8 +40,8 @@ class WaitingRuns:
         self._runs: dict[str, Run] = {}
         """By the id that their keeper will have."""
 
-    def caller(self, keeper: str) -> Caller | None:
-        return run.caller if (run := self._runs.get(keeper)) else None
+    def find(self, keeper: str) -> Run | None:
+        return self._runs.get(keeper)
 
     def run_of(self, keeper: str) -> Run:
         if not (run := self._runs.get(keeper)):

@@ -46,6 +46,8 @@ class BusyGpu(Gpu):
     users: Mapping[int, int]
     """Bytes in use, by pid."""
     bus: int | None = None
+    minor: int | None = None
+    """Its file is /dev/nvidia and this number."""
     free: int = 0
     used: int = 0
     exclusive: bool = False
@@ -104,6 +106,9 @@ class Driver:
         found = Inventory.model_validate_json(self._run(_script("inventory.py"), None))
         self._version = found.driver
         return found
+
+    def fastest_first(self) -> list[str]:
+        return self._run([*_script("inventory.py"), "--order"], None).split()
 
     @property
     def version(self) -> str | None:

@@ -1,5 +1,6 @@
 """Prints the node's driver, GPUs and their processes as JSON, from NVML.
 
+With `--order` it prints their UUIDs instead, in CUDA's default order, which only CUDA itself can tell.
 A program of its own, so that the keeper holds no descriptor of the driver's that a job could inherit.
 """
 
@@ -7,6 +8,7 @@ import ctypes
 import json
 import re
 import sys
+import uuid
 
 _MOST_PROCESSES = 1024
 _NOT_AVAILABLE = 2**64 - 1
@@ -44,7 +46,9 @@ def _describe(nvml: ctypes.CDLL, index: int) -> dict[str, object]:
     memory, mode = (ctypes.c_uint64 * 3)(), ctypes.c_int()
     nvml.nvmlDeviceGetMemoryInfo(device, memory)  # where it fails, as with MIG, the GPU counts as full
     nvml.nvmlDeviceGetComputeMode(device, ctypes.byref(mode))
+    minor = ctypes.c_uint()
     return {
+        "minor": None if nvml.nvmlDeviceGetMinorNumber(device, ctypes.byref(minor)) else minor.value,
         "free": memory[1],
         "used": memory[2],
         "exclusive": mode.value != 0,
@@ -67,5 +71,15 @@ def _main() -> None:
     print(json.dumps({"driver": _text(nvml, "nvmlSystemGetDriverVersion"), "gpus": gpus}))
 
 
+def _print_order() -> None:
+    cuda, count, raw = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
+    status = cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))
+    for ordinal in range(count.value):
+        status = status or cuda.cuDeviceGetUuid_v2(raw, ordinal)
+        print(f"GPU-{uuid.UUID(bytes=raw.raw)}")
+    if status:
+        sys.exit(f"CUDA cannot list the GPUs: error {status}")
+
+
 if __name__ == "__main__":
-    _main()
+    (_print_order if "--order" in sys.argv else _main)()

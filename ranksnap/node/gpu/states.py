@@ -19,6 +19,7 @@ from ranksnap.model.errors import NotQuiet, RankLost, StepError
 from ranksnap.model.gpu import GpuUse
 from ranksnap.model.process import Process
 from ranksnap.node.gpu import traces
+from ranksnap.node.gpu.access import Access
 from ranksnap.node.gpu.driver import Action, CallFailed, CallStuck, Driver, State, TimedOut
 from ranksnap.node.gpu.gate import Gate, Report, without_gate
 from ranksnap.node.gpu.loading import Loading
@@ -77,13 +78,18 @@ class Gpus:
         return self._driver.adopt(pid, pidfd)
 
     def survey(
-        self, processes: Sequence[Process], nccl_ranks: Collection[int] = (), with_hooks: Collection[int] = ()
+        self,
+        processes: Sequence[Process],
+        nccl_ranks: Collection[int] = (),
+        with_hooks: Collection[int] = (),
+        access: Access | None = None,
     ) -> GpuUse:
-        """While the job runs. The other arguments are what `Cut.nccl_ranks` and `Hooks.ranks` return."""
+        """While the job runs. `nccl_ranks` and `with_hooks` are from `Cut.nccl_ranks` and `Hooks.ranks`."""
         loaded = [p for p in processes if traces.loads_cuda(p)] if self._driver.installed else []
-        use = survey(self._driver, self._gate, self.memory, loaded, nccl_ranks, with_hooks)
+        use = survey(self._driver, self._gate, self.memory, loaded, nccl_ranks, with_hooks, access)
         self._known = {p.pid: "running" for p in loaded if p.job_pid in use.ranks and not use.problems}
-        self._any_gpu = use.gpus[0].uuid if use.gpus else ""
+        own = (*use.grant.used, *use.grant.granted) if use.grant else ()
+        self._any_gpu = next(iter((*own, *(gpu.uuid for gpu in use.gpus))), "")
         return use
 
     def saving(self, folder: Path, wanted: Callable[[], bool] = lambda: True) -> Saving:

@@ -10,33 +10,40 @@ from ranksnap.model.errors import Refused
 from ranksnap.model.gpu import Gpu, GpuUse
 from ranksnap.model.process import Process
 from ranksnap.node.gpu import blocks, traces
+from ranksnap.node.gpu.access import VISIBLE, Access
 from ranksnap.node.gpu.driver import CallFailed, CallStuck, Driver, Inventory
 from ranksnap.node.gpu.gate import Gate, without_gate
 from ranksnap.node.gpu.memory import Memory
 from ranksnap.node.linux.processes import alive
 from ranksnap.node.ranks.parallel import on_each
 
-_INVENTORY_SECONDS = 60.0
+INVENTORY_SECONDS = 60.0
 _PATIENCE_SECONDS = 1.0
 
 
-def local_gpus(tools: Path) -> GpuUse:
+def local_gpus(tools: Path, access: Access | None = None) -> GpuUse:
     """The node's GPUs and driver. `capture` is None, and `problems` says why, if it cannot save them."""
-    return _inspect(Driver(tools, _INVENTORY_SECONDS))[0]
+    return inspect(Driver(tools, INVENTORY_SECONDS), access)[0]
 
 
-def _inspect(driver: Driver) -> tuple[GpuUse, Inventory]:
+def inspect(
+    driver: Driver, access: Access | None, users: Sequence[Process] | None = None
+) -> tuple[GpuUse, Inventory]:
+    """With the `users` of a job, the GPUs are only those that it can open."""
     try:
         found = driver.inventory()
+        grant = access.grant(driver, found, users) if access and found.gpus else None
     except (CallFailed, CallStuck) as error:
         problem = f"the NVIDIA driver does not answer ({error}). Check it with nvidia-smi"
         return GpuUse(problems=(problem,)), Inventory()
-    gpus = tuple(Gpu(uuid=gpu.uuid, name=gpu.name) for gpu in found.gpus)
-    buses = {gpu.uuid: gpu.bus for gpu in found.gpus if gpu.bus is not None}
+    own = [gpu for gpu in found.gpus if not grant or users is None or gpu.uuid in grant.reachable]
+    gpus = tuple(Gpu(uuid=gpu.uuid, name=gpu.name) for gpu in own)
+    buses = {gpu.uuid: gpu.bus for gpu in own if gpu.bus is not None}
+    node = GpuUse(gpus=gpus, grant=grant, driver=found.driver)
     try:
-        return GpuUse(gpus=gpus, buses=buses, driver=found.driver, capture=driver.capture()), found
+        return node.replace(buses=buses, capture=driver.capture()), found
     except Refused as error:
-        return GpuUse(gpus=gpus, driver=found.driver, problems=(str(error),)), found
+        return node.replace(problems=(str(error),)), found
 
 
 def survey(
@@ -46,11 +53,13 @@ def survey(
     candidates: Sequence[Process],
     nccl_ranks: Collection[int],
     with_hooks: Collection[int],
+    access: Access | None = None,
 ) -> GpuUse:
     """`candidates` are the processes that have the driver's library loaded."""
     if not candidates:
-        return GpuUse()
-    node, found = _inspect(driver)
+        named = access and VISIBLE in access.env
+        return GpuUse(grant=inspect(driver, access, ())[0].grant if named else None)
+    node, found = inspect(driver, access, candidates)
     if node.capture is None:
         # The driver cannot be asked who has a context, so only what it lists counts.
         users = [p for p in candidates if not found.gpus or any(p.pid in gpu.users for gpu in found.gpus)]
@@ -67,7 +76,7 @@ def survey(
     obstacles = on_each(candidates, lambda process: _obstacles(driver, process))
     ranks = [process for process, reasons in obstacles.items() if reasons is not None]
     if not ranks:
-        return GpuUse()
+        return GpuUse(grant=node.grant)
     problems = [reason for reasons in obstacles.values() for reason in reasons or ()]
     reachable = [p for p in ranks if not obstacles[p]]
     reports = gate.survey(reachable) if gate else {}

@@ -102,7 +102,7 @@ class CheckpointSteps(KeeperSteps):
         self._demand_none_ended()
         ranks = job.processes()
         with_nccl = job.cut.nccl_ranks(ranks)
-        gpu = job.gpus.survey(ranks, with_nccl, job.hooks.ranks(ranks))
+        gpu = job.gpus.survey(ranks, with_nccl, job.hooks.ranks(ranks), job.gpu_access())
         rdma = job.verbs.survey(ranks)
         self._uuids = tuple(each.uuid for each in gpu.gpus)
         found = preflight.Inspection(ranks, gpu)

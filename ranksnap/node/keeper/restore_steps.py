@@ -7,16 +7,16 @@ from contextlib import suppress
 from ranksnap.model import steps
 from ranksnap.model.attempt import Attempt
 from ranksnap.model.errors import StepError
-from ranksnap.model.gpu import GpuUse
 from ranksnap.model.process import Process
 from ranksnap.model.relocation import View
 from ranksnap.model.steps import Atlas, Done, IdTables, Nothing, Placement, Prepared, Revived
 from ranksnap.model.whereabouts import Relocation
 from ranksnap.node.criu.images import CriuImages
-from ranksnap.node.gpu import Loading, local_gpus, moves
+from ranksnap.node.gpu import Loading
 from ranksnap.node.gpu.transfer import Transfer
 from ranksnap.node.job_files import reopened
 from ranksnap.node.keeper import file_steps
+from ranksnap.node.keeper.gpu_arrival import GpuArrival
 from ranksnap.node.keeper.launch import start_command
 from ranksnap.node.keeper.lease import Lease
 from ranksnap.node.keeper.steps import KeeperSteps
@@ -40,7 +40,7 @@ class RestoreSteps(KeeperSteps):
         self._gpu_map: dict[str, str] = {}
         self._position = 0
         self._loading: Loading | None = None
-        self._here: GpuUse
+        self._gpu_arrival: GpuArrival
         self._restoring = False
         self._held: list[Process] = []
         """The processes that cannot have come to their own end before the release."""
@@ -78,8 +78,7 @@ class RestoreSteps(KeeperSteps):
         warnings = file_steps.restore(job, self.attempt, placement.image.footprint)
         if self._saved.footprint.files_only:
             return Prepared(note="files only")
-        if self._gpu_map:
-            self._here = local_gpus(job.tools)
+        self._gpu_arrival = GpuArrival(job, self._saved, self._gpu_map)
         self._images = images = CriuImages(job.tools, image.criu)
         moves = {} if placement.relocation else placement.addresses
         images.prepare(moves, set(placement.outside), job.namespaces.root)
@@ -135,9 +134,7 @@ class RestoreSteps(KeeperSteps):
         self._finish_repairs = self._images.repair(ranks)
         for rank in ranks:
             self._pin(rank.pid)
-        if self._gpu_map:
-            control = shm.seen_from(job.namespaces.root, shm.CONTROL)
-            moves.record(control, saved.footprint.gpu, self._here, self._gpu_map)
+        self._gpu_arrival.settle()
         # The driver and the verbs library work on the ranks' own threads. Other jobs stay stopped.
         if saved.footprint.gpu.ranks or saved.verbs_ranks:
             job.proceed()

@@ -4,6 +4,7 @@ import signal
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +13,9 @@ from ranksnap.model.job import Departure
 from ranksnap.model.process import Process
 from ranksnap.node.criu.criu import Criu
 from ranksnap.node.gpu import Gate, Gpus, Staging
+from ranksnap.node.gpu.access import Access
 from ranksnap.node.gpu.states import GpusMemo
+from ranksnap.node.job_files import devices
 from ranksnap.node.job_files.root import JobRoot, owner_of
 from ranksnap.node.linux import processes, tcp
 from ranksnap.node.linux.caller import Caller
@@ -118,6 +121,9 @@ class Workload:
 
     def files(self) -> JobRoot:
         return JobRoot(self.namespaces.root, owner_of(self.caller))
+
+    def gpu_access(self) -> Access:
+        return Access(partial(devices.openable, self.files(), self.caller.cgroups), self.launch.env)
 
     def criu(self) -> Criu:
         return Criu(self.tools, self.namespaces, self._folder.criu_log)

@@ -1,7 +1,8 @@
 """A process's control groups, of either version."""
 
 import errno
-from collections.abc import Iterable, Iterator
+import subprocess
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -51,6 +52,25 @@ def joining(group: str) -> Iterator[None]:
         raise StepError(
             f"the agent cannot put the job into its caller's cgroup, {group}: {error.strerror}. {remedy}"
         ) from error
+
+
+def allowed_devices(groups: Iterable[str], devices: Sequence[str]) -> list[str]:
+    """Those of the device files that a process in these cgroups may open. None of them is opened.
+
+    In version 2 the rules are BPF programs, so the only way to know them is to ask from inside.
+    """
+    signs = ("devices.list", "cgroup.controllers")
+    ruling = [group for group in groups if any(Path(group, name).exists() for name in signs)]
+    if not (ruling and devices):
+        return list(devices)
+    script = 'read -r _; for file; do if [ -r "$file" ] && [ -w "$file" ]; then echo "$file"; fi; done'
+    command = ["/bin/sh", "-c", script, "sh", *devices]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env={}) as probe:
+        join(probe.pid, ruling)
+        allowed = probe.communicate("\n")[0].splitlines()
+    if probe.returncode:
+        raise StepError(f"the check of the devices that {ruling[0]} allows was killed. Try again.")
+    return allowed
 
 
 def memory_headroom(pid: int) -> int | None:

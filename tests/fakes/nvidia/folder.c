@@ -6,6 +6,7 @@
 #include <limits.h>
 #include <signal.h>
 #include <stdarg.h>
+#include <sys/statvfs.h>
 
 const char *driver_folder(void)
 {
@@ -56,9 +57,29 @@ void append_line(const char *name, const char *format, ...)
 	fclose(file);
 }
 
-bool gpu_uuid(unsigned index, char uuid[UUID_TEXT])
+/* Like the real driver, it numbers only the GPUs whose files this process may open. -1 after the last. */
+int gpu_minor(unsigned index, char uuid[UUID_TEXT])
 {
-	return index < MOST_GPUS && read_setting("gpus", index, uuid, UUID_TEXT);
+	const bool have_files = number_setting("device-files");
+	struct statvfs mount;
+	char path[32];
+
+	for (int minor = 0; minor < MOST_GPUS && read_setting("gpus", minor, uuid, UUID_TEXT); minor++) {
+		snprintf(path, sizeof path, "/dev/nvidia%d", minor);
+		if (have_files && (access(path, R_OK | W_OK) || statvfs(path, &mount) || mount.f_flag & ST_NODEV))
+			continue;
+		if (!index--)
+			return minor;
+	}
+	return -1;
+}
+
+bool gpu_uuid(unsigned index, char uuid[UUID_TEXT]) { return gpu_minor(index, uuid) >= 0; }
+
+bool gpu_is_faster(const char *uuid)
+{
+	char faster[UUID_TEXT];
+	return read_setting("faster", 0, faster, sizeof faster) && !strcmp(faster, uuid);
 }
 
 bool gpu_exists(const char *wanted)

@@ -1,9 +1,9 @@
-/* NVML. A device's handle is its index on the node, plus one. */
+/* NVML. A device's handle is its index, plus one. */
 #include "driver.h"
 
 #include <dirent.h>
 
-enum { NO_SUCH_GPU = 6 };
+enum { UNSUPPORTED = 3, NO_SUCH_GPU = 6 };
 
 struct usage { unsigned pid; uint64_t bytes; unsigned instances[2]; };
 struct memory_info { uint64_t total, free, used; };
@@ -52,11 +52,21 @@ int nvmlDeviceGetHandleByPciBusId_v2(const char *id, uintptr_t *device)
 
 int nvmlDeviceGetIndex(uintptr_t device, unsigned *index) { return *index = device - 1, OK; }
 
-int nvmlDeviceGetUUID(uintptr_t device, char *text, unsigned size) { return !read_setting("gpus", device - 1, text, size); }
+int nvmlDeviceGetUUID(uintptr_t device, char *text, unsigned size) { return size < UUID_TEXT || !gpu_uuid(device - 1, text); }
+
+int nvmlDeviceGetMinorNumber(uintptr_t device, int *minor)
+{
+	char uuid[UUID_TEXT];
+
+	if (!number_setting("device-files"))
+		return UNSUPPORTED;
+	return (*minor = gpu_minor(device - 1, uuid)) < 0 ? NO_SUCH_GPU : OK;
+}
 
 int nvmlDeviceGetName(uintptr_t device, char *text, unsigned size)
 {
-	return !device || snprintf(text, size, "Fake GPU") < 0;
+	char uuid[UUID_TEXT];
+	return !gpu_uuid(device - 1, uuid) || snprintf(text, size, gpu_is_faster(uuid) ? "Faster fake GPU" : "Fake GPU") < 0;
 }
 
 int nvmlDeviceGetPciInfo_v3(uintptr_t device, struct pci_info *info)

@@ -100,11 +100,23 @@ static void *serve(void *unused)
 	return unused;
 }
 
+/* In CUDA's order, which has the fastest GPU first by default. */
+static bool numbered_gpu(unsigned ordinal, char uuid[UUID_TEXT])
+{
+	const bool by_bus = !strcmp(getenv("CUDA_DEVICE_ORDER") ?: "", "PCI_BUS_ID");
+
+	for (int first = 1; first >= 0; first--)
+		for (unsigned i = 0; gpu_uuid(i, uuid); i++)
+			if ((by_bus || gpu_is_faster(uuid)) == first && !ordinal--)
+				return true;
+	return false;
+}
+
 /* An ordinal, or the beginning of a UUID. */
 static bool find_gpu(const char *word, size_t length, char uuid[UUID_TEXT])
 {
 	if (*word >= '0' && *word <= '9')
-		return gpu_uuid(atoi(word), uuid);
+		return numbered_gpu(atoi(word), uuid);
 	for (unsigned i = 0; length && gpu_uuid(i, uuid); i++)
 		if (!strncmp(uuid, word, length))
 			return true;
@@ -129,6 +141,7 @@ static int initialise(void)
 	int ends[2];
 
 	find_devices(&box);
+	note_reachable();
 	if (!box.device_count)
 		return NO_DEVICE;
 	if (mmap(MAILBOX, sizeof box, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0) !=

@@ -51,6 +51,27 @@ int save_memory(void)
 	return OK;
 }
 
+static char reachable[MOST_GPUS][UUID_TEXT];
+static unsigned reachable_count;
+
+void note_reachable(void)
+{
+	for (reachable_count = 0; reachable_count < MOST_GPUS && gpu_uuid(reachable_count, reachable[reachable_count]);)
+		reachable_count++;
+}
+
+/* NVIDIA's rule: a map has a pair for each GPU that the process could open, whatever CUDA_VISIBLE_DEVICES hid. */
+static bool is_complete(const struct request *request)
+{
+	char uuid[UUID_TEXT];
+	unsigned found = 0;
+
+	for (const struct gpu_pair *pair = request->pairs; pair < request->pairs + request->pair_count; pair++)
+		for (unsigned i = 0; i < reachable_count; i++)
+			found += !strcmp(format_uuid(pair->from, uuid), reachable[i]) && gpu_exists(format_uuid(pair->to, uuid));
+	return found == reachable_count && found == request->pair_count;
+}
+
 static void move_devices(const struct request *request)
 {
 	char uuid[UUID_TEXT];
@@ -80,6 +101,8 @@ int restore_memory(const struct request *request)
 {
 	const struct mailbox before = *MAILBOX;
 
+	if (request->pair_count && !is_complete(request))
+		return INVALID_VALUE;
 	move_devices(request);
 	EACH(memory, memories) {
 		int result = create_again(memory);
@@ -95,6 +118,8 @@ int restore_memory(const struct request *request)
 	if (host_size)
 		munmap(host_copy, host_size);
 	memory_publish();
+	if (request->pair_count)
+		note_reachable();
 	restored = true;
 	return OK;
 }
