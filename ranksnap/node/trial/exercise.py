@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 
 _T = TypeVar("_T")
 STEPS_IN_A_CHECK = 3
-_TICK_SECONDS = 0.02
-_IDLE_FOR_EACH_BUSY = 8
-"""So that on a slow node the job leaves the processor to the checkpoint."""
+_TICK_SECONDS, _LONGEST_TICK_SECONDS = 0.05, 3.0
+_IDLE_FOR_EACH_BUSY = 50
+"""So that on a slow or crowded node the job leaves the processor to the checkpoint."""
 _MEASURE_SECONDS = 0.25
 _FEWEST_ROUNDS = 5
 _ROUND_SECONDS = 0.01
@@ -89,9 +89,10 @@ class Worker:
                 try:
                     task, answer = self._tasks.get(timeout=pause if self._busy else None)
                 except queue.Empty:
-                    began = time.thread_time()
+                    began = time.monotonic()
                     exercise.step()
-                    pause = max(_TICK_SECONDS, _IDLE_FOR_EACH_BUSY * (time.thread_time() - began))
+                    idle = _IDLE_FOR_EACH_BUSY * (time.monotonic() - began)
+                    pause = min(max(_TICK_SECONDS, idle), _LONGEST_TICK_SECONDS)
                     continue
                 answer.set_result(task(exercise))
                 if not self._lasting:
