@@ -80,6 +80,9 @@ async def check_targets(
 ) -> list[TargetChecked]:
     """`footprints` are in the order of the saga's nodes."""
     known = {gpu.uuid for footprint in footprints for gpu in footprint.gpu.gpus}
+    known |= {
+        uuid for footprint in footprints for uuid in footprint.gpu.buses
+    }  # also those it could not open
     if unknown := [uuid for uuid in gpu_map if uuid not in known]:
         raise Refused(f"--gpu-map names {', '.join(unknown)}, which none of the job's nodes had.")
     targets = {

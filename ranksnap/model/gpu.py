@@ -46,7 +46,7 @@ class GpuUse(Record):
     grant: Grant | None = None
     """None from an earlier release, whose `gpus` are all of the node's."""
     buses: Mapping[str, int] = {}
-    """Their PCI bus ids, by UUID: the domain, and then 8 bits of bus, 5 of device and 3 of function."""
+    """The node's PCI bus ids, by UUID: the domain, and then 8 bits of bus, 5 of device and 3 of function."""
     driver: str | None = None
     bytes: int = 0
     """GPU memory that the driver saves, which a checkpoint moves into the ranks' host memory."""

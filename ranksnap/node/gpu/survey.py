@@ -38,7 +38,7 @@ def inspect(
         return GpuUse(problems=(problem,)), Inventory()
     own = [gpu for gpu in found.gpus if not grant or users is None or gpu.uuid in grant.reachable]
     gpus = tuple(Gpu(uuid=gpu.uuid, name=gpu.name) for gpu in own)
-    buses = {gpu.uuid: gpu.bus for gpu in own if gpu.bus is not None}
+    buses = {gpu.uuid: gpu.bus for gpu in found.gpus if gpu.bus is not None}
     node = GpuUse(gpus=gpus, grant=grant, driver=found.driver)
     try:
         return node.replace(buses=buses, capture=driver.capture()), found
