@@ -7,7 +7,6 @@ no more than its operation.
 import os
 import socket
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +20,7 @@ from ranksnap.node.gpu.blocks import Block
 from ranksnap.node.gpu.descriptors import Descriptors
 from ranksnap.node.gpu.driver import Driver
 from ranksnap.node.gpu.gate import Gate
-from ranksnap.node.linux import wire
+from ranksnap.node.linux import python, wire
 
 PROGRAM = "ranksnap.node.holder"
 CONTEXT_BYTES = 2 << 30
@@ -38,7 +37,7 @@ class Holder:
         self._socket, theirs = socket.socketpair()
         env = {name: value for name, value in os.environ.items() if not name.startswith("CUDA_")}
         env |= driver.environment | {"CUDA_VISIBLE_DEVICES": gpu, "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
-        command = [sys.executable, "-P", "-m", PROGRAM, str(stem), str(threads)]
+        command = [*python.bare(PROGRAM), str(stem), str(threads)]
         with theirs:
             self._process = subprocess.Popen(command, stdin=theirs.fileno(), env=env, start_new_session=True)
 

@@ -2,9 +2,8 @@
 
 import ctypes
 import struct
-from contextlib import suppress
 
-from ranksnap.node.linux import syscalls, tracing
+from ranksnap.node.linux import syscalls
 
 _IO_URING_SETUP = 425  # the same on every architecture
 _LOAD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
@@ -23,8 +22,6 @@ NO_IO_URING = b"".join(
 """CRIU cannot dump an io_uring. No variable would do: torchrun's store opens a ring whatever is set."""
 
 _MODE_FILTER = 2
-_GET_FILTER = 0x420C
-_MOST_INSTRUCTIONS = 4096
 
 
 def install(program: bytes) -> None:
@@ -34,13 +31,3 @@ def install(program: bytes) -> None:
         struct.pack("HP", len(program) // _INSTRUCTION.size, ctypes.addressof(code))
     )
     syscalls.prctl(syscalls.PR_SET_SECCOMP, _MODE_FILTER, ctypes.addressof(header))
-
-
-def filters_of(pid: int) -> list[bytes]:
-    """The kernel shows them only to a tracer, so the process is stopped for a moment."""
-    found, room = list[bytes](), ctypes.create_string_buffer(_MOST_INSTRUCTIONS * _INSTRUCTION.size)
-    with tracing.attached(pid), suppress(FileNotFoundError):
-        while True:
-            length = syscalls.ptrace(_GET_FILTER, pid, len(found), ctypes.addressof(room))
-            found.append(room.raw[: length * _INSTRUCTION.size])
-    return found

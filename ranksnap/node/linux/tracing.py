@@ -1,4 +1,4 @@
-"""What only a debugger can do to a thread: list its queued signals, and make it call the kernel."""
+"""What only a debugger can do to a thread: list its signals and filters, and make it call the kernel."""
 
 import ctypes
 import mmap
@@ -6,18 +6,19 @@ import os
 import signal
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from ranksnap.node.linux import processes, syscalls
 
 _DETACH, _SYSCALL = 17, 24
 _GET_REGISTERS, _SET_REGISTERS, _SEIZE, _INTERRUPT = 0x4204, 0x4205, 0x4206, 0x4207
-_PEEK_SIGNALS, _GET_MASK, _SET_MASK = 0x4209, 0x420A, 0x420B
+_PEEK_SIGNALS, _GET_MASK, _SET_MASK, _GET_FILTER = 0x4209, 0x420A, 0x420B, 0x420C
 _MARK_CALLS, _AT_CALL = 1, signal.SIGTRAP | 0x80
 _GENERAL_REGISTERS = 1
 _ALL_CHILDREN = 0x40000000
 _SIGINFO_SIZE = 128
+_INSTRUCTION_SIZE, _MOST_INSTRUCTIONS = 8, 4096
 _ROOM = 8192
 _LAST_ERRNO = 4095
 
@@ -84,6 +85,15 @@ def queued_signals(tid: int) -> list[bytes]:
             while syscalls.ptrace(_PEEK_SIGNALS, tid, ctypes.addressof(which), ctypes.addressof(room)):
                 found.append(room.raw)
                 which[0] += 1
+    return found
+
+
+def seccomp_filters(pid: int) -> list[bytes]:
+    found, room = list[bytes](), ctypes.create_string_buffer(_MOST_INSTRUCTIONS * _INSTRUCTION_SIZE)
+    with attached(pid), suppress(FileNotFoundError):
+        while True:
+            length = syscalls.ptrace(_GET_FILTER, pid, len(found), ctypes.addressof(room))
+            found.append(room.raw[: length * _INSTRUCTION_SIZE])
     return found
 
 

@@ -4,7 +4,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack, suppress
@@ -13,7 +12,7 @@ from queue import Empty, SimpleQueue
 from typing import NamedTuple, cast
 
 from ranksnap.model.errors import StepError
-from ranksnap.node.linux import cgroups, processes, seccomp, syscalls, wire
+from ranksnap.node.linux import cgroups, processes, python, syscalls, tracing, wire
 from ranksnap.node.linux.caller import Caller, opened_mounts
 from ranksnap.node.sandbox.creations import Creations, CreationsMemo
 from ranksnap.node.sandbox.init_protocol import Answer, Order, Setup, Spawn, User, report
@@ -65,7 +64,7 @@ class Namespaces:
             setup = Setup(container=self.container, root=str(root) if root else None, chooser=self.chooser)
             wire.send_json(self._socket, setup, mounts)
             fds = [theirs.fileno(), far_end.fileno()]
-            command = [sys.executable, "-m", "ranksnap.node.init", *map(str, fds)]
+            command = [*python.bare("ranksnap.node.init"), *map(str, fds)]
             made = subprocess.run(command, pass_fds=fds, stdout=subprocess.PIPE, check=False)
         frame = wire.receive(self._socket)
         ready = report(frame) if frame else wire.Failed(kind="error", error="init exited")
@@ -169,7 +168,7 @@ class Namespaces:
 def _filters(pid: int) -> list[str]:
     try:
         filtered = processes.read_status(pid).get("Seccomp", "0") != "0"
-        return [program.hex() for program in seccomp.filters_of(pid)] if filtered else []
+        return [program.hex() for program in tracing.seccomp_filters(pid)] if filtered else []
     except OSError as error:
         raise StepError(
             f"cannot read the container's seccomp profile ({error.strerror}). Run the agent with none."
