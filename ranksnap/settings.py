@@ -88,7 +88,11 @@ class Settings(BaseSettings):
     transfer_seconds: _Seconds = 7200.0
     """The deadline of an upload or a download."""
     bandwidth_seconds: float = Field(default=0.6, gt=0, le=5)
-    """How long each reading of a job's traffic lasts, and about how long the probe does."""
+    """How long each look at a job's traffic lasts, and about how long each probe does."""
+    baseline_limit_seconds: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+    """How long looks may go on before the pause. By default, 5 times `bandwidth_seconds`."""
+    bandwidth_limit_seconds: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+    """How long they may go on afterwards. By default, 20 times `bandwidth_seconds`."""
     degraded_below: float = Field(default=0.9, gt=0, le=1)
     rehearse: bool = True
     """Whether each checkpoint is restored on trial, in namespaces of its own, before it is committed."""

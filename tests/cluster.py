@@ -17,8 +17,10 @@ from ranksnap.lab.processes import holds_within
 from ranksnap.lab.services import Services
 from tests import preloaded
 
-BRIEF_READINGS = {"bandwidth_seconds": 0.03}
-"""A setting for every cluster whose tests do not look at the verdict on bandwidth."""
+BRIEF_READINGS = {"bandwidth_seconds": 0.03, "baseline_limit_seconds": 0, "bandwidth_limit_seconds": 0}
+"""Settings for every cluster whose tests do not look at the verdict on bandwidth."""
+USUAL_READINGS = dict.fromkeys(BRIEF_READINGS)
+"""Takes those back."""
 
 
 def wait_until(condition, what="the condition", timeout=60):
@@ -46,7 +48,7 @@ class Result:
 
 
 def _variables(settings):
-    return {f"RANKSNAP_{name.upper()}": str(value) for name, value in settings.items()}
+    return {f"RANKSNAP_{name.upper()}": str(value) for name, value in settings.items() if value is not None}
 
 
 class Cluster:

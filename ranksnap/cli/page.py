@@ -95,4 +95,4 @@ def _ticks(seconds: float) -> list[float]:
 
 
 def _highest(figure: Figure) -> float:
-    return max((*figure.samples_before.rates, *figure.samples_after.rates), default=0.0)
+    return max((*figure.samples_before.carried, *figure.samples_after.carried), default=0.0)

@@ -29,7 +29,15 @@ def step_rows(steps: Iterable[StepRecord]) -> Iterator[Row]:
 
 def rates(figure: Bandwidth | Figure) -> str:
     before, after = ("-" if rate is None else f"{size(rate)}/s" for rate in (figure.before, figure.after))
-    return f"{before} before, {after} after" + ("" if figure.ratio is None else f" ({figure.ratio:.2f}x)")
+    ratio = "" if figure.ratio is None else f" ({figure.ratio:.2f}x{_interval(figure)})"
+    return f"{before} before, {after} after{ratio}"
+
+
+def _interval(figure: Bandwidth | Figure) -> str:
+    if figure.low is None:  # an earlier release gave none
+        return ""
+    upper = "or more" if figure.high is None else f"to {figure.high:.2f}"
+    return f", 95% interval {figure.low:.2f} {upper}"
 
 
 def rules(policy: Policy) -> str:

@@ -16,6 +16,8 @@ class Limits(Record):
     transfer_seconds: float
     degraded_below: float
     bandwidth_seconds: float = 0.6
+    baseline_limit_seconds: float | None = None
+    bandwidth_limit_seconds: float | None = None
     rehearse: bool = False
     temporary_mib: int = 1024
     server: Release | None = None

@@ -1,15 +1,27 @@
 """Bandwidth before and after an operation, and the verdict. Every rate is in bytes per second."""
 
-from collections.abc import Sequence
-from statistics import median
-from typing import Literal
+import math
+from collections.abc import Iterator, Sequence
+from statistics import fmean, median, quantiles
+from typing import Literal, NamedTuple
 
+from ranksnap.model.interval import BATCHES, MEAN, UPPER_QUARTILE, Estimate, Series
 from ranksnap.model.record import Record
 
 Transport = Literal["rdma", "tcp"]
 Verdict = Literal["comparable", "degraded", "unmeasured"]
+Basis = Literal["traffic", "probe"]
 
+LOOK = 17
+"""About how many samples of a job's traffic one look gives."""
+_HALF = 0.5
+_NEARER_TO_HALF = math.sqrt(_HALF)
+_LITTLE = 0.25
+"""Other traffic up to this share of the probe's own, its headers included, leaves a round undisturbed."""
 _MAX_NOTES = 4
+_WORST_FIRST = ("degraded", "unmeasured", "comparable")
+_level = UPPER_QUARTILE.level
+"""Of a probe. A stall only ever slows a round, and so does a burst that holds up its requests."""
 
 
 class Samples(Record):
@@ -23,6 +35,12 @@ class Samples(Record):
     cpu_share: float = 1.0
     """How much of a core a process could have meanwhile. Below 1 only on an overloaded node."""
     note: str | None = None
+    others: tuple[float, ...] = ()
+    """Of a probe: what else the link carried during each of `rates`. Empty if that is not known."""
+
+    @property
+    def carried(self) -> tuple[float, ...]:
+        return tuple(map(sum, zip(self.rates, self.others, strict=True))) if self.others else self.rates
 
 
 class ProbeAddress(Record):
@@ -34,6 +52,8 @@ class ProbeAddress(Record):
     transport: Transport = "tcp"
     error: str | None = None
     """Why no server could be opened."""
+    both_ways: bool = False
+    """The server can measure the other direction too."""
 
 
 class Reading(Record):
@@ -43,14 +63,19 @@ class Reading(Record):
     """The job's own, summed over its nodes."""
     probe: Samples = Samples()
     """Of the slowest pair of nodes."""
+    probe_back: Samples = Samples()
+    """The same in the other direction."""
 
 
 class Figure(Record):
-    """One of the two figures: its medians, and the samples behind them."""
+    """One of the two figures: its levels, and the samples behind them."""
 
     before: float | None = None
     after: float | None = None
     ratio: float | None = None
+    low: float | None = None
+    high: float | None = None
+    """With `low`, the 95% interval of `ratio`. None beside a `low` means that it has no upper end."""
     spread: float | None = None
     """How far `after` may fall short of the threshold before that counts as more than noise."""
     verdict: Verdict = "unmeasured"
@@ -62,38 +87,67 @@ class Bandwidth(Record):
     before: float | None = None
     after: float | None = None
     ratio: float | None = None
+    low: float | None = None
+    high: float | None = None
     verdict: Verdict = "unmeasured"
-    basis: Literal["traffic", "probe"] | None = None
-    """The figure that `before`, `after` and `ratio` repeat."""
+    basis: Basis | None = None
+    """The figure that `before`, `after`, `ratio`, `low` and `high` repeat."""
     traffic: Figure = Figure()
     probe: Figure = Figure()
     notes: tuple[str, ...] = ()
 
 
-def combine(traffic: Sequence[Samples], probes: Sequence[Samples]) -> Reading:
-    """A job's reading from its nodes' results. Its size does not grow with their number."""
-    return Reading(traffic=_total(traffic), probe=_slowest(probes))
+def combine(traffic: Sequence[Samples], probes: Sequence[Samples], back: Sequence[Samples] = ()) -> Reading:
+    """One look at a job, from its nodes' results. Its size does not grow with their number."""
+    return Reading(traffic=_total(traffic), probe=_slowest(probes), probe_back=_slowest(back))
 
 
 def compare(before: Reading, after: Reading, threshold: float) -> Bandwidth:
-    """`degraded` if either figure is, `unmeasured` if neither could be had, else `comparable`."""
-    # TCP and Soft-RoCE go only as fast as the CPU lets them, so a rise in load counts as noise.
-    cpu = min(after.traffic.cpu_share / before.traffic.cpu_share, 1.0)
-    traffic = _figure(before.traffic, after.traffic, threshold, cpu)
-    probe = _figure(before.probe, after.probe, threshold, cpu)
-    notes = (*_remarks("the job's traffic", traffic, threshold), *_remarks("the probe", probe, threshold))
-    if after == Reading():  # Nothing was tried: the job was stopped, or the operation cancelled.
-        notes = ()
+    """`degraded` if either figure is, and `comparable` only if a fall to half is ruled out."""
+    # TCP and Soft-RoCE go only as fast as the CPU lets them, so a change in load counts as noise.
+    cpu = after.traffic.cpu_share / before.traffic.cpu_share
+    traffic = _traffic(before.traffic, after.traffic, threshold, cpu)
+    ways = [(before.probe, after.probe)]
+    if before.probe_back.rates and after.probe_back.rates:
+        ways.append((before.probe_back, after.probe_back))
+    probe = min(
+        (_probe(old, new, before.traffic, threshold, cpu) for old, new in ways),
+        key=lambda figure: (_WORST_FIRST.index(figure.verdict), figure.low),
+    )
+    verdict, basis, reason = _decide(traffic, probe)
+    notes = [*_remarks("the job's traffic", traffic, threshold), *_remarks("the probe", probe, threshold)]
+    notes += [reason] if reason else []
+    if before.probe.rates and after.probe_back.rates and not before.probe_back.rates:
+        notes.append("an earlier release took the baseline, in one short look at one direction of the link")
     if cpu < threshold and any(f.ratio and f.ratio < threshold for f in (traffic, probe)):
-        notes += (f"a node was overloaded, with {cpu:.0%} of the CPU time that it had before",)
-    both = Bandwidth(traffic=traffic, probe=probe, notes=notes)
-    for verdict in ("degraded", "comparable"):
-        for basis, figure in (("traffic", traffic), ("probe", probe)):
-            if figure.verdict == verdict:
-                return both.replace(
-                    before=figure.before, after=figure.after, ratio=figure.ratio, verdict=verdict, basis=basis
-                )
-    return both
+        notes.append(f"a node was overloaded, with {cpu:.0%} of the CPU time that it had before")
+    shown = {"traffic": traffic, "probe": probe, None: Figure()}[basis]
+    return Bandwidth(
+        **shown.model_dump(include={"before", "after", "ratio", "low", "high"}),
+        verdict=verdict,
+        basis=basis,
+        traffic=traffic,
+        probe=probe,
+        # Nothing was tried if the job was stopped, or the operation cancelled.
+        notes=() if after == Reading() else tuple(notes),
+    )
+
+
+def stays_below(traffic: Figure, share: float) -> bool:
+    """Not for the length of one look did the job send that share of what it had averaged before."""
+    if traffic.before is None or traffic.after is None:
+        return False
+    return max(MEAN.stretches(traffic.samples_after.rates or (0.0,), LOOK)) < share * traffic.before
+
+
+def left_rdma(before: Samples, after: Samples) -> bool:
+    return before.transport == "rdma" and after.transport == "tcp" and any(after.rates)
+
+
+def telling_rounds(probe: Samples) -> Series:
+    """Those that had the link to themselves, if there are enough of them."""
+    alone = _rounds(probe).alone
+    return alone if len(alone) >= BATCHES else probe.carried
 
 
 def _total(nodes: Sequence[Samples]) -> Samples:
@@ -110,7 +164,7 @@ def _total(nodes: Sequence[Samples]) -> Samples:
 
 def _slowest(pairs: Sequence[Samples]) -> Samples:
     measured = (pair for pair in pairs if pair.rates)
-    slowest = min(measured, key=lambda pair: _level(pair.rates), default=Samples())
+    slowest = min(measured, key=lambda pair: _level(telling_rounds(pair)), default=Samples())
     return slowest.replace(note=_joined(pairs))
 
 
@@ -120,47 +174,125 @@ def _joined(results: Sequence[Samples]) -> str | None:
     return "; ".join(notes[:_MAX_NOTES] + more) or None
 
 
-def _level(rates: Sequence[float]) -> float:
-    """The median; or the mean, for traffic that comes in bursts so rare that the median is zero."""
-    return median(rates) or sum(rates) / len(rates)
+def _decide(traffic: Figure, probe: Figure) -> tuple[Verdict, Basis | None, str | None]:
+    """The verdict, the figure that it rests on, and a reason that the figures do not give."""
+    if "degraded" in (traffic.verdict, probe.verdict):
+        return "degraded", "traffic" if traffic.verdict == "degraded" else "probe", None
+    if stays_below(traffic, _HALF):
+        return "unmeasured", "traffic", None
+    if probe.verdict == "comparable":
+        return "comparable", "traffic" if traffic.verdict == "comparable" else "probe", None
+    # A job that mostly computes sends nearly as much over half a link. So its traffic cannot stand in for
+    # a probe that was unsure or has stopped working, nor for any probe if it has gaps.
+    if probe.ratio is not None:
+        return "unmeasured", "probe", None
+    if traffic.verdict != "comparable":
+        return "unmeasured", None if traffic.ratio is None else "traffic", None
+    has_link = probe.samples_before.note or probe.samples_after.note or probe.after
+    if probe.before or (has_link and not all(traffic.samples_after.rates)):
+        return "unmeasured", "traffic", "without the probe, a slower link could have been missed"
+    return "comparable", "traffic", None
 
 
-def _figure(before: Samples, after: Samples, threshold: float, cpu: float) -> Figure:
-    old = _level(before.rates) if any(before.rates) else None
-    now = after.rates or ((0.0,) if after.idle and old else ())
-    new = _level(now) if now else None
-    figure = Figure(before=old, after=new, samples_before=before, samples_after=after)
-    if old is None or new is None:
+def _traffic(before: Samples, after: Samples, threshold: float, cpu: float) -> Figure:
+    now = after.rates or ((0.0,) * len(before.rates) if after.idle and any(before.rates) else ())
+    figure = Figure(
+        before=fmean(before.rates) if any(before.rates) else None,
+        after=fmean(now) if now else None,
+        samples_before=before,
+        samples_after=after,
+    )
+    if figure.before is None or figure.after is None:
         return figure
-    # Noise comes from stalls, which only ever lower a sample. So the best interval after is held
-    # against one of the worst before: the worst eighth aside, lest one stall hide any slowdown.
-    floor = cpu * sorted(before.rates)[len(before.rates) // 8]
-    spread = threshold * max(old - floor, 0.0) + max(now) - new
-    # Silence after rare bursts may be only the gap before the next one, which proves nothing either way.
-    silenced = not new and median(before.rates) > 0
-    fell = threshold * old - new > spread or silenced or _left_rdma(before, after)
-    verdict = "degraded" if fell else "comparable" if new else "unmeasured"
-    return figure.replace(ratio=new / old, spread=spread, verdict=verdict)
+    ratio = MEAN.ratio(before.rates, now)
+    if not figure.after and median(before.rates):  # After rare bursts, silence may be only the next gap.
+        ratio = Estimate(0.0, 0.0, 0.0)
+    figure = _judged(figure, ratio._replace(high=ratio.high / min(cpu, 1.0)), threshold)
+    # A sum that lacks a node says nothing about the job.
+    return figure.replace(verdict="unmeasured") if before.note != after.note else figure
 
 
-def _left_rdma(before: Samples, after: Samples) -> bool:
-    return before.transport == "rdma" and after.transport == "tcp" and any(after.rates)
+class _Rounds(NamedTuple):
+    """What the link carried in a probe's rounds, by whether other traffic competed."""
+
+    alone: list[float]
+    shared: list[float]
 
 
-def _remarks(name: str, figure: Figure, threshold: float) -> list[str]:
+def _rounds(probe: Samples) -> _Rounds:
+    rounds = _Rounds([], [])
+    for own, others in zip(probe.rates, probe.others, strict=False):
+        (rounds.alone if others <= _LITTLE * own else rounds.shared).append(own + others)
+    return rounds
+
+
+def _alike(before: Samples, after: Samples, job: Samples) -> tuple[Series, Series, float, float]:
+    """Rounds that can be held against each other, and the factors that the job's part in them leaves open.
+
+    Alone, a probe would get at least what it got beside the job, and at most what the two got together.
+    """
+    if before.others and after.others:
+        for old, new in zip(_rounds(before), _rounds(after), strict=True):
+            if min(len(old), len(new)) >= BATCHES:
+                return old, new, 1.0, 1.0
+        old_rounds = telling_rounds(before)
+        return old_rounds, telling_rounds(after), 1.0, max(_level(old_rounds) / _level(before.rates), 1.0)
+    # An earlier release, or a card with slow counters, does not say what else the link carried.
+    beside = 1 + (fmean(job.rates) / _level(before.rates) if job.rates else 0.0)
+    if len(alone := _rounds(after).alone) >= BATCHES:
+        return before.rates, alone, 1 / beside, 1.0
+    if job.rates and MEAN.of(job.rates).within(
+        _LITTLE
+    ):  # A job that never lets up takes its part both times.
+        beside = 1.0
+    return before.rates, after.rates, 1 / beside, beside
+
+
+def _probe(before: Samples, after: Samples, job: Samples, threshold: float, cpu: float) -> Figure:
+    figure = Figure(samples_before=before, samples_after=after)
+    if not (any(before.rates) and after.rates):
+        levels = (_level(telling_rounds(side)) if any(side.rates) else None for side in (before, after))
+        return figure.replace(**dict(zip(("before", "after"), levels, strict=True)))
+    old, new, down, up = _alike(before, after, job)
+    low, value, high = UPPER_QUARTILE.ratio(old, new)
+    # Load may have slowed either reading. But it only ever lowers a round, so the best ones bound its part.
+    # Soft-RoCE is the exception: its work is the kernel's, which the probe's priority does not speed up.
+    best = math.inf if after.transport == "rdma" else _best(new)
+    high = max(high, min(high / cpu, best / _level(old)))
+    low = min(low, low * max(1 / cpu, _level(old) / _best(old)))
+    figure = figure.replace(before=_level(old), after=_level(new))
+    figure = _judged(figure, Estimate(low * down, value, high * up), threshold)
+    # The pair whose probe failed may be the slow one.
+    return figure.replace(verdict="unmeasured") if after.note and figure.verdict == "comparable" else figure
+
+
+def _best(rounds: Series) -> float:
+    return quantiles(rounds, n=10, method="inclusive")[-1] if rounds[1:] else math.inf
+
+
+def _judged(figure: Figure, ratio: Estimate, threshold: float) -> Figure:
+    verdict: Verdict = "unmeasured"
+    if ratio.high < threshold or left_rdma(figure.samples_before, figure.samples_after):
+        verdict = "degraded"
+    elif math.isinf(ratio.high):  # The baseline caught too little of the job to stand for it.
+        verdict = "unmeasured"
+    # A halved link shows as a little over half, since a round also takes time that its rate does not set.
+    elif ratio.low >= threshold or (ratio.low > _HALF and ratio.value > _NEARER_TO_HALF):
+        verdict = "comparable"
+    figure = figure.replace(ratio=ratio.value, low=ratio.low, verdict=verdict)
+    if math.isinf(ratio.high):
+        return figure
+    return figure.replace(high=ratio.high, spread=(ratio.high - ratio.value) * (figure.before or 0.0))
+
+
+def _remarks(name: str, figure: Figure, threshold: float) -> Iterator[str]:
     before, after = figure.samples_before, figure.samples_after
-    remarks = [f"{name} {when}: {s.note}" for when, s in (("before", before), ("after", after)) if s.note]
+    yield from (f"{name} {when}: {s.note}" for when, s in (("before", before), ("after", after)) if s.note)
     if figure.before and not figure.after:
-        remarks.append(f"{name} was seen before, but not after")
-    elif figure.before and _left_rdma(before, after):
-        remarks.append(f"{name} went over RDMA before, and over TCP after")
+        yield f"{name} was seen before, but not after"
+    elif figure.before and left_rdma(before, after):
+        yield f"{name} went over RDMA before, and over TCP after"
+    elif figure.verdict == "unmeasured" and figure.ratio and not (before.note or after.note):
+        yield f"{name} was too uneven to tell whether it fell to half"
     elif figure.verdict == "comparable" and figure.ratio and figure.ratio < threshold:
-        remarks.append(
-            f"{name} fell to {figure.ratio:.2f}x, which is within the noise: "
-            f"samples ran from {_span(before)} before, and from {_span(after)} after"
-        )
-    return remarks
-
-
-def _span(samples: Samples) -> str:
-    return f"{min(samples.rates) / 2**20:,.2f} to {max(samples.rates) / 2**20:,.2f} MiB/s"
+        yield f"{name} fell to {figure.ratio:.2f}x, which is within the noise"

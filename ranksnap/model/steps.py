@@ -169,6 +169,7 @@ class Watched(Done):
 
 class Probed(Done):
     samples: Samples
+    back: Samples = Samples()
 
 
 class KeyRound(Record):

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from ranksnap.model.rdma import RdmaDevice
-from ranksnap.node.agent.bandwidth import open_probe, run_probe
+from ranksnap.node.agent.bandwidth import _probe, open_probe, run_both_ways, run_probe
 from ranksnap.node.probe import verbs_abi
 
 AGENT = """
@@ -33,6 +33,26 @@ async def test_a_server_serves_one_probe_and_only_with_its_token():
     assert not stranger.rates and stranger.note
     assert first.transport == "tcp" and len(first.rates) > 1 and min(first.rates) > 0
     assert not second.rates and "refused" in second.note
+
+
+async def test_both_directions_are_probed_with_what_else_the_link_carried():
+    for way in await run_both_ways(await open_probe("127.0.0.1", ()), "127.0.0.1", (), 0.1):
+        assert len(way.others) == len(way.rates) > 1 and min(way.rates) > 0
+
+
+async def test_the_server_of_an_earlier_release_is_not_asked_for_the_way_back():
+    address = (await open_probe("127.0.0.1", ())).replace(both_ways=False)
+    there, back = await run_both_ways(address, "127.0.0.1", (), 0.1)
+    assert there.rates and not back.rates and not back.note
+
+
+@pytest.mark.parametrize("count", ["7\n", "N/A (no PMA)\n", None], ids=["slow", "unreadable", "absent"])
+async def test_a_counter_that_misses_the_probe_is_not_believed(tmp_path, monkeypatch, count):
+    if count:
+        (tmp_path / "count").write_text(count)
+    monkeypatch.setattr(_probe, "link_counter", lambda *_: (tmp_path / "count", 1))
+    for way in await run_both_ways(await open_probe("127.0.0.1", ()), "127.0.0.1", (), 0.1):
+        assert way.rates and not way.others
 
 
 def test_a_server_that_nobody_calls_goes_away_with_no_agent_to_end_it():

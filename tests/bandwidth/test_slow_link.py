@@ -4,6 +4,10 @@ from contextlib import contextmanager
 
 import pytest
 
+from ranksnap.model.bandwidth import LOOK
+from tests.cluster import USUAL_READINGS, wait_until
+from tests.exchange import api
+
 STREAM = """
 import socket, sys, time
 if sys.argv[1] == "n1":
@@ -16,6 +20,15 @@ else:
         time.sleep(0.1)
     while peer.sendall(bytes(65536)) or peer.recv(65536, socket.MSG_WAITALL):
         time.sleep(0.005)
+"""
+UNEVEN = """
+import random, socket, time
+listener = socket.create_server(("127.0.0.1", 0))
+sender = socket.create_connection(listener.getsockname())
+receiver, _ = listener.accept()
+print("connected", flush=True)
+while receiver.recv(sender.send(bytes(int(10 ** random.uniform(0, 4)))), socket.MSG_WAITALL):
+    time.sleep(0.05)
 """
 
 
@@ -30,30 +43,31 @@ def running(lab, job, commands, ready):
 
 
 @contextmanager
-def slowed(lab, rate):
+def slowed(lab, rate, nodes=("n1", "n2")):
     """With a queue that drops nothing, since Soft-RoCE takes a drop at the sender for a fatal error."""
-    shape = f"tc qdisc add dev eth0 root tbf rate {rate} burst 16k limit 64m"
-    for node in ("n1", "n2"):
-        lab.exec(node, *shape.split())
+    for node in nodes:
+        lab.exec(node, *f"tc qdisc replace dev eth0 root tbf rate {rate} burst 16k limit 64m".split())
     try:
         yield
     finally:
-        for node in ("n1", "n2"):
-            lab.exec(node, "tc", "qdisc", "del", "dev", "eth0", "root")
+        for node in nodes:
+            lab.exec(node, "tc", "qdisc", "del", "dev", "eth0", "root", check=False)
 
 
-def check_verdicts(lab, job, transport, rate):
+def check_verdicts(lab, job, transport, slow_link):
+    """Returns the second."""
     lab.ranksnap("checkpoint", job, "--stop")
     bandwidth = lab.ranksnap("restore", job, "--json").json["bandwidth"]
-    assert bandwidth["verdict"] == "comparable", bandwidth
+    assert bandwidth["verdict"] == "comparable" and 0.5 < bandwidth["low"] < bandwidth["ratio"], bandwidth
     for figure in (bandwidth["traffic"], bandwidth["probe"]):
         assert figure["before"] > 0 and figure["after"] > 0, bandwidth
         assert figure["samples_after"]["transport"] == transport
 
     lab.ranksnap("checkpoint", job, "--stop")
-    with slowed(lab, rate):
+    with slow_link:
         bandwidth = lab.ranksnap("restore", job, "--json").json["bandwidth"]
-    assert bandwidth["verdict"] == "degraded" and 0 < bandwidth["ratio"] < 0.5, bandwidth
+    assert bandwidth["verdict"] == "degraded" and 0 < bandwidth["ratio"] < bandwidth["high"] < 0.9, bandwidth
+    return bandwidth
 
 
 @pytest.mark.full
@@ -64,17 +78,43 @@ def test_a_setting_says_how_long_a_reading_lasts(lab):
     assert [step["seconds"] >= 2 for step in steps if step["step"] == "baseline"] == [True]
 
 
+@pytest.mark.full
+def test_a_checkpoint_on_a_signal_waits_for_one_look_only(lab):
+    """Whereas one that was asked for goes on looking at a job so uneven."""
+    run = ["lab", "exec", "n1", "--", "ranksnap", "run", "--job", "hurried", "--checkpoint-on", "TERM", "--"]
+    with (
+        lab.server_with(bandwidth_seconds=0.3, baseline_limit_seconds=20),
+        lab.spawn(*run, "python3", "-c", UNEVEN) as job,
+    ):
+        try:
+            assert job.stdout.readline() == "connected\n"
+            wait_until(lambda: "running" in lab.ranksnap("show", "hurried", check=False).stdout, "the job")
+            lab.ranksnap("checkpoint", "hurried")
+        finally:
+            job.terminate()
+    with api(lab) as client:
+        samples = {
+            operation.requested: operation.bandwidth.traffic.samples_before
+            for operation in client.operations("hurried", "succeeded")
+        }
+    asked, signalled = (len(samples[time].rates) for time in sorted(samples))
+    assert 0 < signalled <= LOOK + 1 < asked
+
+
 @pytest.mark.alone
-def test_a_slowed_tcp_link_is_degraded(new_cluster):
-    lab = new_cluster(bandwidth_seconds=0.6).up("--nodes", 2)
-    with running(lab, "slow-tcp", {n: ["python3", "-c", STREAM, n] for n in ("n1", "n2")}, "connected"):
-        check_verdicts(lab, "slow-tcp", "tcp", "2mbit")
+def test_a_tcp_link_that_is_halved_in_one_direction_is_degraded(new_cluster):
+    """The direction that the probe takes second. Unshaped, the lab's link is as fast as the CPU is free."""
+    lab = new_cluster(**USUAL_READINGS, rehearse=False).up("--nodes", 2)
+    commands = {node: ["python3", "-c", STREAM, node] for node in lab.nodes}
+    with slowed(lab, "100mbit"), running(lab, "slow-tcp", commands, "connected"):
+        bandwidth = check_verdicts(lab, "slow-tcp", "tcp", slowed(lab, "50mbit", ["n1"]))
+    assert bandwidth["probe"]["verdict"] == "degraded", bandwidth
 
 
 @pytest.mark.full
 @pytest.mark.timeout(900)
-def test_a_slowed_rdma_link_is_degraded(rdma_lab):
+def test_a_halved_rdma_link_is_degraded(rdma_lab):
     bench = "stdbuf -oL ib_write_bw -x 1 --qp-timeout 20 --tx-depth 8 --run_infinitely -D 1000"
     commands = {"n1": bench.split(), "n2": ["sh", "-c", f"until {bench} n1; do sleep 0.5; done"]}
-    with running(rdma_lab, "slow-rdma", commands, "BW average"):
-        check_verdicts(rdma_lab, "slow-rdma", "rdma", "2mbit")
+    with slowed(rdma_lab, "20mbit"), running(rdma_lab, "slow-rdma", commands, "BW average"):
+        check_verdicts(rdma_lab, "slow-rdma", "rdma", slowed(rdma_lab, "10mbit"))

@@ -8,7 +8,7 @@ from tests.rdma.jobs import SMALL_UCX_POOLS, SWAPPED, Job, install_programs, ucx
 
 RESTORES = 5
 WINDOW_SECONDS = 10
-"""ranksnap's own reading is 0.6 s, taken as the job starts up again. It is reported too."""
+"""ranksnap's own reading is taken as the job starts up again. It is reported too."""
 _COUNTER = "cat /proc/uptime /sys/class/net/eth0/statistics/tx_bytes"
 
 
@@ -34,6 +34,7 @@ def _restores(lab):
                 "after": after,
                 "ratio": round(after / before, 2),
                 "own ratio": round(own["ratio"], 2),
+                "own interval": [own["low"], own["high"]],
                 "verdict": own["verdict"],
             }
             before = after

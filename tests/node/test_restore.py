@@ -30,7 +30,7 @@ def test_a_tcp_job_with_shared_memory_threads_and_a_child_moves_to_other_nodes(l
     assert job.api.job(job.name).state == "stopped"
 
     restored = lab.ranksnap("restore", saved["id"], "--map", "n1=n3,n2=n4", "--json").json
-    assert restored["bandwidth"]["before"] > 0 and restored["bandwidth"]["verdict"] != "unmeasured"
+    assert restored["bandwidth"]["before"] > 0 and restored["bandwidth"]["probe"]["ratio"] > 0
     job.advance()
     assert "10.77.0.4:" in lab.exec("n3", "ss", "-Htn", "state", "established").stdout
 

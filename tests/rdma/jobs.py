@@ -1,5 +1,6 @@
 """Runs RDMA programs on the guests. Booting and checkpointing are slow there, so several share one job."""
 
+import math
 import re
 import shlex
 import shutil
@@ -51,11 +52,18 @@ def _on_both(lab, script):
 
 
 def assert_comparable_over_rdma(bandwidth):
-    """The verdict alone would rest on either figure, and on any transport."""
-    assert bandwidth["verdict"] == "comparable", bandwidth
+    """The verdict alone would rest on either figure, and on any transport.
+
+    An emulated link is only as steady as the machine's load. So a figure may be `unmeasured` instead, but
+    only because its interval is too wide: it must hold both a fall and no fall.
+    """
+    assert bandwidth["verdict"] != "degraded", bandwidth
     for figure in (bandwidth["traffic"], bandwidth["probe"]):
         transports = figure["samples_before"]["transport"], figure["samples_after"]["transport"]
-        assert (figure["verdict"], *transports) == ("comparable", "rdma", "rdma"), bandwidth
+        assert transports == ("rdma", "rdma") and figure["ratio"], bandwidth
+        assert not (figure["samples_before"]["note"] or figure["samples_after"]["note"]), bandwidth
+        too_wide = figure["low"] < 0.71 and (figure["high"] or math.inf) >= 0.9
+        assert figure["verdict"] == "comparable" or too_wide, bandwidth
 
 
 def ucx_perftest(port, test, size):

@@ -20,4 +20,7 @@ class BandwidthSteps(Relay):
     @steps.PROBE.in_agent
     async def probe(self, call: Call, peer: ProbeAddress) -> steps.Probed:
         job, seconds = await keepers.census(call.keeper), call.attempt.limits.bandwidth_seconds
-        return steps.Probed(samples=await bandwidth.run_probe(peer, job.devices, seconds))
+        there, back = await bandwidth.run_both_ways(
+            peer, host.own_address(self.settings), job.devices, seconds
+        )
+        return steps.Probed(samples=there, back=back)

@@ -5,6 +5,8 @@ import struct
 from collections.abc import Sequence
 from pathlib import Path
 
+import psutil
+
 from ranksnap.model.rdma import RdmaDevice
 from ranksnap.node.linux import netlink, processes
 
@@ -21,12 +23,12 @@ _BYTES_ACKED = struct.Struct("=120xQ")
 
 
 class _Count:
-    def __init__(self, path: Path) -> None:
-        self._path, self._last = path, 0
+    def __init__(self, path: Path, unit: int = 1) -> None:
+        self.path, self.unit, self._last = path, unit, 0
 
     def advance(self) -> int:
-        before, self._last = self._last, int(self._path.read_text())
-        return max(self._last - before, 0)
+        before, self._last = self._last, int(self.path.read_text())
+        return max(self._last - before, 0) * self.unit
 
 
 class DeviceCounter:
@@ -34,16 +36,16 @@ class DeviceCounter:
         port = _CLASSES / "infiniband" / device.name / "ports" / str(device.port)
         self._packets: _Count | None = None
         if (port / "counters/port_xmit_data").exists():
-            self._count, self._unit = _Count(port / "counters/port_xmit_data"), 4
+            self.count = _Count(port / "counters/port_xmit_data", unit=4)
         elif (port / "hw_counters/sent_pkts").exists() and device.netdev:
             # Soft-RoCE counts only packets. Its interface counts bytes, but other traffic's too.
-            self._count, self._unit = _Count(_CLASSES / "net" / device.netdev / "statistics/tx_bytes"), 1
+            self.count = _Count(_CLASSES / "net" / device.netdev / "statistics/tx_bytes")
             self._packets = _Count(port / "hw_counters/sent_pkts")
         else:
-            self._count, self._unit = _Count(port / "hw_counters/tx_bytes"), 1
+            self.count = _Count(port / "hw_counters/tx_bytes")
 
     def advance(self) -> int:
-        sent = self._count.advance() * self._unit
+        sent = self.count.advance()
         return min(sent, self._packets.advance() * _LARGEST_ROCE_PACKET) if self._packets else sent
 
 
@@ -65,3 +67,17 @@ class SocketCounter:
                     sent += max(acked - self._acked.get(inode, acked), 0)
                     self._acked[inode] = acked
         return sent
+
+
+def link_counter(address: str, devices: Sequence[RdmaDevice]) -> tuple[Path, int] | None:
+    """The file that counts all that goes the way of a probe which this node times, and its unit in bytes.
+
+    An RDMA probe is timed where it is sent, and a TCP probe where it is received.
+    """
+    if devices:
+        count = DeviceCounter(devices[0]).count
+        return count.path, count.unit
+    for interface, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return _CLASSES / "net" / interface.partition(":")[0] / "statistics/rx_bytes", 1
+    return None

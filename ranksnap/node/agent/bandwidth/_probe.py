@@ -5,6 +5,7 @@ Each is a process of its own: it calls a driver, which may crash, or hang with P
 
 import asyncio
 import json
+import os
 import secrets
 import socket
 import subprocess
@@ -14,17 +15,20 @@ from collections.abc import Sequence
 from contextlib import suppress
 from subprocess import PIPE
 
-from ranksnap.model.bandwidth import ProbeAddress, Samples
+from ranksnap.model.bandwidth import ProbeAddress, Samples, Transport
 from ranksnap.model.rdma import RdmaDevice
+from ranksnap.node.agent.bandwidth._counters import link_counter
 
+_FIRST_IN_LINE = -20
 _DEADLINE_SECONDS = 45.0
 """Less than the step's, so that the job's other figures are still reported."""
 
 
 async def open_probe(address: str, devices: Sequence[RdmaDevice]) -> ProbeAddress:
     """Start a server that goes away after one probe, or after half a minute without one."""
+    transport: Transport = "rdma" if devices else "tcp"
     probe = ProbeAddress(
-        host=address, port=0, token=secrets.token_hex(16), transport="rdma" if devices else "tcp"
+        host=address, port=0, token=secrets.token_hex(16), transport=transport, both_ways=not devices
     )
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
@@ -37,28 +41,66 @@ async def open_probe(address: str, devices: Sequence[RdmaDevice]) -> ProbeAddres
 
 
 async def run_probe(peer: ProbeAddress, devices: Sequence[RdmaDevice], seconds: float) -> Samples:
-    """A probe that fails gives a note and no samples."""
-    problem = peer.error
-    if problem is None:
-        try:
-            rates = json.loads(await asyncio.to_thread(_run_end, peer, devices, seconds))
-            return Samples(rates=rates, transport=peer.transport)
-        except OSError as error:
-            problem = str(error)
-    return Samples(transport=peer.transport, note=f"to {peer.host}: {problem}")
+    """In one direction. A probe that fails gives a note and no samples."""
+    try:
+        rates = json.loads(await asyncio.to_thread(_run_end, peer, devices, seconds))
+    except OSError as error:
+        return _failed(peer, error)
+    return Samples(rates=rates, transport=peer.transport)
+
+
+async def run_both_ways(
+    peer: ProbeAddress, address: str, devices: Sequence[RdmaDevice], seconds: float
+) -> tuple[Samples, Samples]:
+    """As `run_probe` and in the other direction, with what else the link carried. `address` is ours."""
+    if not peer.both_ways:
+        return await run_probe(peer, devices, seconds), Samples()
+
+    def run() -> str:
+        counter = _counter_options(address, devices if peer.transport == "rdma" else ())
+        return _run_end(peer, devices, seconds, options=["--both-ways", *counter])
+
+    try:
+        ways = json.loads(await asyncio.to_thread(run))
+    except OSError as error:
+        return _failed(peer, error), _failed(peer, error)
+    there, back = (Samples(rates=rates, others=others, transport=peer.transport) for rates, others in ways)
+    return there, back
+
+
+def _failed(peer: ProbeAddress, error: OSError) -> Samples:
+    return Samples(transport=peer.transport, note=f"to {peer.host}: {error}")
+
+
+def _counter_options(address: str, devices: Sequence[RdmaDevice]) -> list[str]:
+    counter = link_counter(address, devices)
+    return ["--counter", *map(str, counter)] if counter else []
 
 
 def _serve(probe: ProbeAddress, devices: Sequence[RdmaDevice], listener: socket.socket) -> None:
     # The client reports what goes wrong, since it sees the connection end.
     with listener, suppress(OSError):
-        _run_end(probe, devices, 0, listener.fileno())
+        _run_end(probe, devices, 0, listener.fileno(), options=_counter_options(probe.host, devices))
 
 
-def _run_end(server: ProbeAddress, devices: Sequence[RdmaDevice], seconds: float, *listener: int) -> str:
+def _run_end(
+    server: ProbeAddress,
+    devices: Sequence[RdmaDevice],
+    seconds: float,
+    *listener: int,
+    options: Sequence[str] = (),
+) -> str:
+    if server.error:
+        raise OSError(server.error)
     device = (devices[0].name, devices[0].port, devices[0].gid_index) if devices else None
     order = json.dumps([server.host, server.port, server.token, server.transport, device, seconds, *listener])
-    command = [sys.executable, "-Pm", "ranksnap.node.probe"]
+    command = [sys.executable, "-Pm", "ranksnap.node.probe", *options]
     end = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, pass_fds=listener, errors="replace")
+    # Ranks that spin on every core would otherwise make it time the scheduler, and not the link.
+    # Not for RDMA: it would hold up Soft-RoCE's kernel threads, on which the job's connections depend.
+    if server.transport == "tcp":
+        with suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, end.pid, _FIRST_IN_LINE)
     try:
         output, errors = end.communicate(order, _DEADLINE_SECONDS)
     except subprocess.TimeoutExpired:

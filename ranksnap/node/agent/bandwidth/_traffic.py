@@ -6,13 +6,12 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ranksnap.model.bandwidth import Samples, Transport
+from ranksnap.model.bandwidth import LOOK, Samples, Transport
 from ranksnap.model.process import Process
 from ranksnap.model.rdma import RdmaDevice
 from ranksnap.node.agent.bandwidth._counters import DeviceCounter, SocketCounter
 from ranksnap.node.linux.processes import dead
 
-_INTERVALS = 17
 _MIN_INTERVALS = 8
 
 
@@ -43,7 +42,7 @@ def _watch(counters: Sequence[Callable[[], int]], seconds: float) -> tuple[tuple
     for advance in counters:
         advance()
     rates: list[float] = []
-    runnable, interval = 0, seconds / _INTERVALS
+    runnable, interval = 0, seconds / LOOK
     begun = last = time.perf_counter()
     while len(rates) < _MIN_INTERVALS or last - begun < seconds:
         time.sleep(interval)
