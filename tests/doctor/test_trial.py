@@ -8,8 +8,9 @@ import pytest
 
 from ranksnap.model.trial import HOST_MIB
 from tests.cluster import wait_until
-from tests.doctor.trials import ALWAYS, ON_ONE_NODE, SMALL, trial
-from tests.fakes.gpu import FakeGpu
+from tests.doctor.trials import ALL_PASSED, ALWAYS, NOT_TRIED, ON_ONE_NODE, SMALL, trial
+from tests.fakes.gpu import GPUS, FakeGpu
+from tests.gpu.ranks import Ranks
 
 
 def flip(pid, address):
@@ -39,6 +40,22 @@ def one_machine(new_cluster, **settings):
     return machine
 
 
+def test_it_passes_on_two_nodes_and_shows_what_they_lack_as_not_tried(lab, tmp_path):
+    with trial(lab, "n1,n2", tmp_path, env={"AWS_SECRET_ACCESS_KEY": "kept-to-itself"}) as running:
+        result = running.finish()
+    assert (result.code, running.report["ok"]) == (0, True)
+    lacking = dict.fromkeys(("GPU memory", "RDMA", "RDMA from GPU memory"), NOT_TRIED)
+    assert running.results == dict.fromkeys(ALWAYS, ALL_PASSED) | lacking
+    assert re.search(r"^RDMA( +not tried){5}$", result.stdout, re.M)
+    assert re.search(r"^TCP +bandwidth +[\d.]+ .iB/s( +[\d.]+ .iB/s \([\d.]+x\)){2}$", result.stdout, re.M)
+    done = [(operation["kind"], operation["state"]) for operation in running.report["operations"]]
+    assert done == [
+        (kind, "succeeded") for kind in ("checkpoint", "checkpoint", "restore", "migrate", "kill")
+    ]
+    assert not re.search(rf"{lab.state['token']}|kept-to-itself|secret", running.file.read_text())
+    assert running.is_cleaned_up()
+
+
 def test_a_byte_that_is_corrupted_on_the_host_or_a_gpu_fails_it_by_name(new_cluster, fake, tmp_path):
     with trial(one_machine(new_cluster, tools=fake.tools), "here", tmp_path, *SMALL, "--json") as running:
         running.await_line("checkpointing")
@@ -55,6 +72,36 @@ def test_a_byte_that_is_corrupted_on_the_host_or_a_gpu_fails_it_by_name(new_clus
         found, wanted = re.search(words, cause).groups()
         assert int(found, 16) ^ int(wanted, 16) == 0x10
     assert running.results["GPU 0 memory"] == ON_ONE_NODE
+    assert running.is_cleaned_up()
+
+
+@pytest.mark.full
+def test_a_gpu_that_another_process_uses_is_left_alone(new_cluster, fake, tmp_path):
+    fake.install(gpus=GPUS[:3])
+    lab = new_cluster(tools=fake.tools).up("--nodes", 3)
+    others = Ranks(tmp_path, fake.tools, fake.job_environment)
+    try:
+        others.start("gpu_rank.py", 1)
+        before = fake.used_bytes(GPUS[0])
+        with trial(lab, "n1,n2,n3", tmp_path, *SMALL) as running:
+            running.await_line("checkpointing")
+            assert fake.used_bytes(GPUS[0]) == before > 0
+            assert running.finish().code == 0
+    finally:
+        others.close()
+    assert [running.results[f"GPU {n} memory"] for n in range(3)] == [NOT_TRIED, ALL_PASSED, ALL_PASSED]
+    assert "another process is using it" in running.rows["GPU 0 memory"]["reason"]
+
+
+@pytest.mark.full
+def test_a_checkpoint_that_fails_is_named_and_what_follows_is_not_tried(new_cluster, fake, tmp_path):
+    fake.inject("checkpoint", 1, "fail")
+    with trial(one_machine(new_cluster, tools=fake.tools), "here", tmp_path, *SMALL) as running:
+        result = running.finish()
+    assert result.code == 1
+    assert list(running.results["the job runs"].values()) == [*["passed"] * 2, "failed", *["not tried"] * 2]
+    assert running.results["host memory"]["checkpoint"] == "not tried"
+    assert re.search(r"^failed +the job runs +checkpoint: .*cuda-checkpoint", result.stdout, re.M)
     assert running.is_cleaned_up()
 
 
@@ -89,6 +136,14 @@ def test_it_cleans_up_when_it_is_interrupted(lab, tmp_path, number, when):
     assert running.is_cleaned_up()
 
 
+@pytest.mark.full
+def test_it_cleans_up_when_its_command_is_killed(lab, tmp_path):
+    with trial(lab, "n1", tmp_path) as running:
+        running.await_line("stopping")
+        assert not running.is_cleaned_up()
+    wait_until(running.is_cleaned_up, "the clean-up", 180)
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [
@@ -104,6 +159,18 @@ def test_it_cleans_up_when_it_is_interrupted(lab, tmp_path, number, when):
 def test_a_mistake_is_refused_before_anything_starts(lab, tmp_path, options, words):
     result = lab.ranksnap("doctor", *options, check=False, cwd=tmp_path)
     assert (result.code, words in result.stderr) == (2, True), result
+
+
+@pytest.mark.full
+def test_a_node_that_is_silent_or_starts_nothing_from_afar_fails_it(new_cluster, tmp_path):
+    machine = one_machine(new_cluster, remote_launch=False)
+    for node, words in (
+        ("here", "RANKSNAP_REMOTE_LAUNCH"),
+        ("absent", "the agent on absent does not answer"),
+    ):
+        result = machine.ranksnap("doctor", "--trial", node, check=False, cwd=tmp_path)
+        assert (result.code, words in result.stdout) == (1, True), result
+    assert len(list(tmp_path.glob("ranksnap-trial-*.json"))) == 2
 
 
 @pytest.mark.gpu
