@@ -38,7 +38,7 @@ _INSTRUCTIONS = (
 )
 
 
-def describe(settings: Settings) -> Host:
+def describe(settings: Settings, *, gpus: bool = False) -> Host:
     cpu, features = _cpu()
     addresses = tuple(_addresses())
     return Host(
@@ -50,7 +50,7 @@ def describe(settings: Settings) -> Host:
         criu=_criu_version(paths.tools()),
         address=own_address(settings),
         addresses=addresses,
-        gpu=GpuUse(),
+        gpu=local_gpus(paths.tools()) if gpus else GpuUse(),
         rdma=local_devices(),
         names=names.own({address.ip for address in addresses}),
     )
