@@ -147,7 +147,7 @@ def test_a_job_goes_on_where_it_was_after_a_preemption_and_after_its_time_limit(
     slurm.advance()
     assert slurm.job(urgent)["JobState"] == "COMPLETED"
 
-    # Now it is within the script's five minutes of its limit.
+    # Now it is within the script's ten minutes of its limit.
     slurm.call("scontrol", "update", f"JobId={id}", "TimeLimit=4")
     requeued(2)
     wait_until(lambda: slurm.job(id)["JobState"] == "PENDING", "the job to wait")
