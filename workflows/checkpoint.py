@@ -16,6 +16,7 @@ from ranksnap.model.job import Job
 from ranksnap.model.manifest import Manifest, NodeImage
 from ranksnap.model.operation import OperationRequest
 from ranksnap.model.placement import cut_short
+from ranksnap.model.rdma import lid_problem
 from ranksnap.model.steps import CutRound, Done, DrainReports, IdTables, Nothing, Surveyed
 from ranksnap.workflows.bandwidth import Bandwidth
 from ranksnap.workflows.calls import on_server
@@ -92,6 +93,8 @@ class Capture:
             surveyed = await saga.step(steps.PREFLIGHT, Nothing())
         except RankLost as error:
             raise Refused(str(error)) from None  # it was lost before this attempt touched anything
+        if problem := lid_problem({node.footprint.host.node: node.footprint.rdma for node in surveyed}):
+            raise Refused(problem)
         if self._approve:
             await self._approve([result.footprint for result in surveyed])
         return surveyed

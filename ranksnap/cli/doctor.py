@@ -119,6 +119,7 @@ def _checks(rootfs: Path | None) -> dict[str, Callable[[], str]]:
         "rdma": node.rdma,
         "memlock": node.memlock,
         "environment": node.environment,
+        "fast-paths": node.fast_paths,
         "gpu": lambda: node.gpu(tools),
         "settings": lambda: node.settings(len(from_files())),
         "agent": services.agent,

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -14,6 +15,7 @@ from ranksnap.cli.attendant import Attendant, attend_in_background
 from ranksnap.cli.options import AsJson
 from ranksnap.model.errors import BadUsage
 from ranksnap.model.names import MAX_NODES, check_name
+from ranksnap.node.sandbox import hidden
 from ranksnap.node.state.run_protocol import LaunchRequest
 
 Job = Annotated[
@@ -93,6 +95,8 @@ def launch(
         "restore_wait": asked.restore_wait,
         "periodic": {"seconds": asked.every, "keep": asked.keep} if asked.every else None,
     }
+    if not node and (notice := hidden.notice()):
+        print(f"ranksnap: {notice}", file=sys.stderr)
     if detach and asked.restore_wait:
         attend_in_background(job, request)
         return None

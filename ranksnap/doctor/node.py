@@ -19,6 +19,7 @@ from ranksnap.node.linux.network_lock import NetworkLock
 from ranksnap.node.network import translation
 from ranksnap.node.ranks.rdma import local_devices
 from ranksnap.node.ranks.rdma_switches import turned_off_by
+from ranksnap.node.sandbox import hidden
 from ranksnap.settings import KEYS, nearest_key
 from ranksnap.toolchain import criu, cuda_checkpoint, native
 from ranksnap.toolchain.commands import require_root, run
@@ -115,6 +116,12 @@ def memlock() -> str:
             "Set `ulimit -l unlimited`, or LimitMEMLOCK=infinity in the unit."
         )
     return f"{limit >> 10:,} KiB; only RDMA needs more"
+
+
+def fast_paths() -> str:
+    if notice := hidden.notice():
+        raise Caution(notice)
+    return "this node has none of the devices whose fast paths are hidden from jobs"
 
 
 def gpu(folder: Path) -> str:

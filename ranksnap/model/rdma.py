@@ -5,6 +5,11 @@ application first saw. Every node receives every node's records, so long lists o
 into strings by `ranksnap.node.ranks.rdma.packing`.
 """
 
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Literal, Self
+
+from pydantic import Field
+
 from ranksnap.model.record import Record
 
 
@@ -15,12 +20,53 @@ class RdmaDevice(Record):
     netdev: str | None = None
 
 
+class RdmaNeed(Record):
+    """What a port must have, to stand in for one of the job's."""
+
+    kind: Literal["port", "gid", "partition"]
+    port: int
+    value: str
+    """The link layer; the GID's type and family; the partition's key."""
+
+    @classmethod
+    def partition(cls, port: int, key: int) -> Self:
+        return cls(kind="partition", port=port, value=f"{key:#06x}")
+
+    def __str__(self) -> str:
+        what = {"port": "an active {} link", "gid": "a GID for {}", "partition": "the partition key {}"}
+        return f"{what[self.kind].format(self.value)} on port {self.port}"
+
+
 class RdmaUse(Record):
     devices: tuple[RdmaDevice, ...] = ()
     problems: tuple[str, ...] = ()
     """Reasons to refuse a checkpoint."""
     warnings: tuple[str, ...] = ()
     gpu_memory: bool = False
+    needs: dict[str, tuple[RdmaNeed, ...]] = Field(default_factory=dict)
+    """For each device that the job has open, by the job's name for it."""
+    lids: dict[str, int] = Field(default_factory=dict)
+    """Of the ports that it has connections on, as the job knows them."""
+
+
+def shared_lids(ports: Iterable[tuple[str, int]]) -> Iterator[str]:
+    """A LID is all that a connection says of its peer, and separate fabrics give out the same ones."""
+    first: dict[int, str] = {}
+    for port, lid in ports:
+        if lid in first:
+            yield f"{first[lid]} and {port} both have the LID {lid}"
+        first.setdefault(lid, port)
+
+
+def lid_problem(uses: Mapping[str, RdmaUse]) -> str | None:
+    """`uses` are by node."""
+    ports = ((f"{port} on {node}", lid) for node, use in uses.items() for port, lid in use.lids.items())
+    if not (shared := next(shared_lids(ports), None)):
+        return None
+    return (
+        f"{shared}, so the job's connections to them cannot be told apart. Keep the job on one InfiniBand "
+        "fabric (NCCL_IB_HCA, UCX_NET_DEVICES), or give each fabric its own range of LIDs."
+    )
 
 
 class DrainReport(Record):
@@ -45,6 +91,8 @@ class AdapterIds(Record):
     """Packed rows: virtual, real."""
     rendezvous: str = ""
     """Packed rows: virtual QP number, the port at which its rdma_cm connection is made again."""
+    lids_in_use: tuple[int, ...] = ()
+    """Virtual."""
 
 
 class IdTable(Record):

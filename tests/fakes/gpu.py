@@ -25,9 +25,12 @@ from ranksnap import paths
 from ranksnap.node.linux.processes import read
 
 Action = Literal["lock", "checkpoint", "restore", "unlock"]
-Call = Literal["context", "create", "import", "map", "register", "copy", "launch", "record", "join"]
+Call = Literal[
+    "context", "create", "import", "map", "register", "copy", "launch", "record", "join", "dma-buf"
+]
 """Inside a process: making a context, cuMemCreate, an import, cuMemMap, pinning host memory, a copy, a
-kernel's launch, an event's record, and adding a device to a multicast object. Each can fail, hang or kill."""
+kernel's launch, an event's record, adding a device to a multicast object, and making a dma-buf. Each can
+fail, hang or kill."""
 Fault = Literal["fail", "hang", "timeout", "kill", "break"]
 
 GPUS = tuple(f"GPU-{digit * 8}-0123-4567-89ab-cdef01234567" for digit in "123456789abcdef0")

@@ -57,6 +57,7 @@ class SimulatedKeeper:
         self.loses = None
         """The step that it leaves unanswered, once."""
         self.dump_seconds = 0
+        self.rdma = RdmaUse()
         self._memory = os.urandom(4096)
         self.lapses = 0
         """How often its lease ran out before any rollback reached it."""
@@ -115,7 +116,7 @@ class SimulatedKeeper:
             case "preflight":
                 host = Host.model_validate(request.argument)
                 self._footprint = Footprint(
-                    host=host, user="root", gpu=GpuUse(), rdma=RdmaUse(), memory_bytes=4096
+                    host=host, user="root", gpu=GpuUse(), rdma=self.rdma, memory_bytes=4096
                 )
                 return steps.Surveyed(footprint=self._footprint)
             case "quiesce":

@@ -157,6 +157,17 @@ def _importer(descriptor):
     expect("a second import has the same handle", cu.take_in(descriptor) == handle, False)
 
 
+def rule_a_dma_buf_is_a_new_file_for_whole_pages_that_are_mapped():
+    cu.use()
+    address, export = cu.mapped(cu.create(gpudirect=True)), "cuMemGetHandleForAddressRange"
+    first, second = (os.fstat(make(export, address + 4096, 8192, 1, 0)) for _ in range(2))
+    expect("two are one file", first.st_ino == second.st_ino, False)
+    expect("part of a page is taken", attempt(export, address + 512, 4096, 1, 0) == 0, False)
+    call("cuMemUnmap", address, PAGE)
+    expect("an empty range is taken", attempt(export, address, PAGE, 1, 0) == 0, False)
+    expect("which has a buffer id", attempt("cuPointerGetAttribute", 7, address) == 0, False)
+
+
 def rule_each_export_is_an_open_file_of_its_own():
     cu.use()
     first, second = cu.export(handle := cu.create()), cu.export(handle)

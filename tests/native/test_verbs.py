@@ -162,6 +162,9 @@ def test_only_a_device_file_that_the_library_does_not_know_is_a_problem(driver, 
     monkeypatch.setattr(steps, "descriptors", lambda _: files)
     (problem,) = driver.verbs.survey(driver.processes).problems
     assert "opened /dev/infiniband/uverbs1 behind" in problem
+    files[1] = (900, "/dmabuf:")
+    (problem,) = driver.verbs.survey(driver.processes).problems
+    assert "has a dma-buf open" in problem
 
 
 def test_the_seal_waits_for_a_message_that_a_peer_has_counted(driver):

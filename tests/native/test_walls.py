@@ -9,17 +9,19 @@ from ranksnap.toolchain.commands import run
 from tests.native.verbs_rig import NATIVE
 
 # A file of the verbs library may use the ground, and those that its row names, if they come before it.
-GROUND = {"control", "loaded", "map", "ids", "real", "gate", "mailbox", "device"}
+GROUND = {"control", "loaded", "map", "ids", "hosts", "real", "gate", "mailbox", "device"}
 MAY_USE = {
     "control": "",
     "loaded": "",
     "map": "",
     "ids": "",
+    "hosts": "",
     "dlsym": "",
     "real": "dlsym",
     "gate": "",
     "mailbox": "",
     "device": "",
+    "sysfs": "",
     # The objects
     "absent": "dlsym",
     "query": "dlsym",
@@ -43,13 +45,15 @@ MAY_USE = {
     "cm": "cm_address cm_id cm_kernel",
     "cm_restore": "cm_address cm_id cm_kernel",
     # The table of operations, and the keeper's requests
-    "context": "cm cq cq_ex events memory poll query receive send send_ex",
-    "pinning": "context memory",
+    "context": "cm cq cq_ex events memory poll query receive send send_ex sysfs",
+    "dmabuf": "context memory",
+    "pinning": "context dmabuf memory",
     "placeholders": "context",
-    "survey": "cm_restore context pinning qp_state receive",
-    "rebuild": "address ah cm_restore context cq events memory pinning placeholders qp qp_state receive srq",
-    "requests": "cm_id cm_restore context events pinning placeholders poll qp_state rebuild receive send "
-    "survey",
+    "survey": "cm_restore context dmabuf pinning qp_state receive",
+    "rebuild": "address ah cm_restore context cq dmabuf events memory pinning placeholders qp qp_state "
+    "receive srq sysfs",
+    "requests": "cm_id cm_restore context dmabuf events pinning placeholders poll qp_state rebuild "
+    "receive send survey",
 }
 # The one way up. The first verb may come before any constructor of ours, so these cannot be registered.
 UPWARD = {("gate", "handle_request"), ("gate", "disown_all")}

@@ -12,7 +12,7 @@
 
 static const char *const samples[] = {
 	"adapter 7\naddress " GID " " GID "\naddress 3 9\nqp 17 40\nkey 300 4294967295\nrendezvous 17 5000\nadapter 8\n",
-	"device 7 null0 null0 99 98\nport 1 3\nindex 1 0 " GID " 1\nindex 1 1 " GID " none\n",
+	"device 7 null0 null0 99 98\nport 1 3\nindex 1 0 " GID " 1\nindex 1 1 " GID " none\npkey 1 2 32769 0\n",
 	"within 0\nexpect null0 17 18 5\nawait-keys\n",
 	"reload\n",
 };
@@ -61,7 +61,7 @@ int main(int argc, char **argv)
 		if (address)
 			map_translate(&address->adapter->qps, 17);
 		if (aliases())
-			alias_gid(aliases(), 1, 1);
+			slot_at(&aliases()->gids, 1, 1, false);
 		accepted += handle_request(ANY(verbs), body, &answer) == CONTROL_OK;
 		free(answer.data);
 		free(table);

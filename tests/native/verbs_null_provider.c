@@ -9,6 +9,7 @@
 #include <infiniband/verbs.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
+#include <sys/mman.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -27,6 +28,7 @@ struct cq {
 struct mr {
 	struct ibv_mr pub;
 	uint64_t iova;
+	size_t mapped;
 };
 
 struct ah {
@@ -47,12 +49,12 @@ struct ring {
 
 struct qp {
 	struct ibv_qp pub;
-	uint32_t peer;
+	uint32_t peer, wished, options;
+	uint16_t pkey_index;
 	struct ring sends, receives;
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct ibv_device device = { .name = "null0" };
 static struct qp *qps[IDS];
 static struct mr *mrs[IDS];
 static uint32_t last_qp, last_key, openings;
@@ -164,9 +166,12 @@ static int null_poll_cq(struct ibv_cq *pub, int count, struct ibv_wc *wc)
 
 #define NEW(type, ...) ((type *)memcpy(malloc(sizeof(type)), &(type){ __VA_ARGS__ }, sizeof(type)))
 
+/* A test may rename it. */
+struct ibv_device null_provider_device = { .name = "null0", .ibdev_path = "/sys/class/infiniband/null0" };
+
 struct ibv_device **ibv_get_device_list(int *count)
 {
-	static struct ibv_device *list[] = { &device, NULL };
+	static struct ibv_device *list[] = { &null_provider_device, NULL };
 
 	if (count)
 		*count = 1;
@@ -223,7 +228,7 @@ struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
 /* Where a test lists the regions that are to fail, as memory does that is gone or cannot be pinned. */
 void *null_provider_unpinnable[8];
 
-struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t length, uint64_t iova, unsigned access)
+static struct ibv_mr *register_range(struct ibv_pd *pd, void *address, size_t length, uint64_t iova, unsigned access)
 {
 	struct mr *mr;
 
@@ -239,8 +244,34 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t length,
 	return &mr->pub;
 }
 
+struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *, void *, size_t, uint64_t, unsigned) __attribute__((alias("register_range")));
+
+/* The fake CUDA driver's dma-buf names a file and a place in it. What is written to any other is dropped. */
+struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova, int fd, int access)
+{
+	char text[4096] = "", *path, *memory;
+	struct mr *mr;
+	off_t place;
+
+	if (pread(fd, text, sizeof(text) - 1, 0) < 0 && errno == EBADF)
+		return NULL;
+	place = strtoul(text, &path, 10);
+	fd = open(path + !!*path, O_RDWR);
+	memory = mmap(NULL, offset + length, PROT_READ | PROT_WRITE, MAP_SHARED | (*text ? 0 : MAP_ANONYMOUS), fd, place);
+	close(fd);
+	if (memory == MAP_FAILED)
+		abort();
+	mr = (struct mr *)register_range(pd, memory + offset, length, iova, access);
+	mr->mapped = offset + length;
+	return &mr->pub;
+}
+
 int ibv_dereg_mr(struct ibv_mr *mr)
 {
+	const size_t mapped = ((struct mr *)mr)->mapped;
+
+	if (mapped)
+		munmap((char *)mr->addr + mr->length - mapped, mapped);
 	pthread_mutex_lock(&lock);
 	mrs[mr->lkey % IDS] = NULL;
 	free(mr);
@@ -274,12 +305,53 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init)
 	return &qp->pub;
 }
 
+/* Where a test sets the card's ECE options, and sees the partition that a queue pair was last given. */
+uint32_t null_provider_options;
+int null_provider_pkey_index;
+
+/* As on mlx5: the next change of state takes those of the options that the card has, and until then there are none. */
+int ibv_set_ece(struct ibv_qp *pub, struct ibv_ece *ece)
+{
+	if (!null_provider_options)
+		return errno = EOPNOTSUPP;
+	((struct qp *)pub)->wished = ece->options;
+	((struct qp *)pub)->options = 0;
+	return 0;
+}
+
+int ibv_query_ece(struct ibv_qp *pub, struct ibv_ece *ece)
+{
+	*ece = (struct ibv_ece){ .vendor_id = 1, .options = ((struct qp *)pub)->options };
+	return 0;
+}
+
+int ibv_query_pkey(struct ibv_context *context, uint8_t port, int index, __be16 *pkey)
+{
+	(void)context, (void)port;
+	*pkey = 0;
+	return index < 128 ? 0 : -1;
+}
+
+int ibv_query_qp(struct ibv_qp *pub, struct ibv_qp_attr *attr, int mask, struct ibv_qp_init_attr *init)
+{
+	(void)mask, (void)init;
+	*attr = (struct ibv_qp_attr){ .qp_state = pub->state, .pkey_index = ((struct qp *)pub)->pkey_index };
+	return 0;
+}
+
 int ibv_modify_qp(struct ibv_qp *pub, struct ibv_qp_attr *attr, int mask)
 {
+	struct qp *qp = (struct qp *)pub;
+
 	pthread_mutex_lock(&lock);
+	if (qp->wished)
+		qp->options = qp->wished & null_provider_options;
+	qp->wished = 0;
+	if (mask & IBV_QP_PKEY_INDEX)
+		null_provider_pkey_index = qp->pkey_index = attr->pkey_index;
 	pub->state = attr->qp_state;
 	if (mask & IBV_QP_DEST_QPN)
-		((struct qp *)pub)->peer = attr->dest_qp_num;
+		qp->peer = attr->dest_qp_num;
 	return pthread_mutex_unlock(&lock);
 }
 

@@ -51,10 +51,21 @@ def build_memory_rank(folder, tools):
 
 
 def write_sysfs(
-    root, name="null0", gids=("fe80:0000:0000:0000:0000:0000:0000:0001",) * 2, lid=0, link="Ethernet"
+    root,
+    name="null0",
+    gids=("fe80:0000:0000:0000:0000:0000:0000:0001",) * 2,
+    lid=0,
+    link="Ethernet",
+    pkeys=(0xFFFF,),
+    guid=1,
+    slot=None,
 ):
-    files = {"node_guid": "0000:0000:0000:0001", "ports/1/state": "4: ACTIVE", "ports/1/lid": hex(lid)}
+    files = {"node_guid": f"{guid:016x}", "ports/1/state": "4: ACTIVE", "ports/1/lid": hex(lid)}
     files["ports/1/link_layer"] = link
+    files |= {f"ports/1/pkeys/{index}": f"{key:#06x}" for index, key in enumerate(pkeys)}
+    if slot:
+        (root / name / slot).mkdir(parents=True)
+        (root / name / "device").symlink_to(slot)
     for index, gid in enumerate(gids):
         files |= {
             f"ports/1/gids/{index}": gid,

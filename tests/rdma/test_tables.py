@@ -11,7 +11,7 @@ from ranksnap.model.process import Process
 from ranksnap.model.rdma import DrainReport, IdTable, RdmaDevice, RdmaUse
 from ranksnap.node.keeper.launch import JOB_DEFAULTS
 from ranksnap.node.ranks.control import Answer, Channel
-from ranksnap.node.ranks.rdma import Verbs, devices, local_devices, steps
+from ranksnap.node.ranks.rdma import Verbs, devices, local_devices, shortfalls, steps
 from ranksnap.node.ranks.rdma.answers import rows
 from ranksnap.node.ranks.rdma.packing import pack, unpack
 from tests.native.verbs_rig import write_sysfs
@@ -88,6 +88,45 @@ def test_devices_are_paired_by_name_and_the_rest_in_order(control, move_to):
     assert [ids.addresses for ids in Verbs(control).rebuild([]).adapters] == [
         ((link_local(old), link_local(new)),) for old, new in ((1, 8), (2, 7), (3, 9))
     ]
+
+
+def stand_ins(control):
+    Verbs(control).rebuild([])
+    lines = map(str.split, (control / "verbs.devices").read_text().splitlines())
+    return [real for _, real in sorted(words[2:4] for words in lines if words[0] == "device")]
+
+
+def test_the_same_card_and_then_the_same_slot_go_before_the_same_name(control, move_to):
+    for n in range(3):
+        move_to("a", name=f"mlx5_{n}", guid=n + 1, slot=f"0000:{n}a:00.0")
+    Verbs(control).drain([], 1)
+    for name, guid, bus in (("mlx5_0", 8, 1), ("mlx5_1", 3, 0), ("mlx5_2", 9, 7)):
+        move_to("b", name=name, guid=guid, slot=f"0000:{bus}a:00.0")
+    assert stand_ins(control) == ["mlx5_2", "mlx5_0", "mlx5_1"]
+
+
+def test_the_order_of_names_is_that_of_their_numbers(control, move_to):
+    for node, names in (("a", ("ib1", "ib2")), ("b", ("mlx5_9", "mlx5_10"))):
+        for name in names:
+            move_to(node, name=name)
+        if node == "a":
+            Verbs(control).drain([], 1)
+    assert stand_ins(control) == ["mlx5_9", "mlx5_10"]
+
+
+def test_on_a_node_with_fewer_devices_those_that_the_job_has_open_are_served(control, move_to, monkeypatch):
+    for n in range(3):
+        move_to("a", name=f"mlx5_{n}", gids=(link_local(n + 1), ipv4(n + 1)))
+    with monkeypatch.context() as patch:
+        answer = Answer(RANK, "opened mlx5_1\nopened mlx5_2\nuses mlx5_2 1 1\n")
+        patch.setattr(Channel, "ask", lambda *_, **__: [answer])
+        needs = Verbs(control).survey([RANK]).needs
+    move_to("b", name="mlx5_1", gids=(link_local(8), ipv4(8)))
+    (problem,) = shortfalls(needs, "b")
+    assert "stand in for mlx5_2" in problem and "a GID for RoCE v2 over IPv4 on port 1" in problem
+    move_to("b", name="mlx5_2", gids=(link_local(9),))
+    assert list(shortfalls(needs, "b")) == []
+    assert stand_ins(control) == ["/", "mlx5_2", "mlx5_1"]
 
 
 def test_lids_are_translated(control, move_to):

@@ -1,6 +1,7 @@
 """However a checkpoint of a GPUDirect job ends, its nodes learn each other's new keys."""
 
 import asyncio
+import re
 import secrets
 import shutil
 from contextlib import closing
@@ -11,6 +12,7 @@ from temporalio.client import Client
 from ranksnap.api import schemas
 from ranksnap.api.client import Client as Api
 from ranksnap.model.ids import workflow_id
+from ranksnap.model.rdma import RdmaUse
 from ranksnap.node.ranks.rdma.packing import unpack
 from ranksnap.temporal.client import is_open
 from ranksnap.workflows.fan_out import BATCH
@@ -19,6 +21,7 @@ from tests.bench.scale import checkpoint
 from tests.cluster import Cluster, wait_until
 from tests.exchange import LabJob
 from tests.fakes.gpudirect import gpudirect_job
+from tests.fakes.nodes import simulated_job
 from tests.native.verbs_rig import build_memory_rank
 
 
@@ -69,6 +72,17 @@ def assert_all_know_all_keys(keepers):
         lines = (keeper.control / "verbs.ids").read_text().splitlines()
         assert sorted(line for line in lines if line.startswith("key")) == sorted(
             f"key {virtual} {real}" for virtual, real in keys
+        )
+
+
+async def test_ports_in_use_that_share_a_lid_are_refused_before_the_pause(cluster, job):
+    async with simulated_job(cluster, job, 2) as keepers:
+        keepers[0].rdma = RdmaUse(lids={"mlx5_0 port 1": 7, "mlx5_1 port 1": 8})
+        keepers[1].rdma = RdmaUse(lids={"mlx5_0 port 1": 8})
+        operation = await asyncio.to_thread(checkpoint, cluster, job)
+        assert operation.state == "refused" and not keepers[0].asked["quiesce"]
+        assert re.search(
+            r"mlx5_1 port 1 on \S+ and mlx5_0 port 1 on \S+ both have the LID 8", operation.error
         )
 
 

@@ -269,6 +269,56 @@ void *swap_import(const char *soname, const char *name, void *function)
 	return find(&library, is_named, soname) && rebind(&library, choose_by_name, &swap) ? swap.previous : NULL;
 }
 
+struct sweep {
+	void *(*choose)(const char *name);
+	struct library own, user;
+};
+
+/* In a program that has taken a function's address, our own call of it leads through the program's place for it. */
+static bool has_address_of(const struct library *library, const char *name)
+{
+	const Elf64_Sym *symbols = table_of(library, DT_SYMTAB);
+	const char *strings = table_of(library, DT_STRTAB);
+	const Elf64_Rela *first = table_of(library, DT_JMPREL);
+
+	for (size_t i = 0; i < value_of(library, DT_PLTRELSZ) / sizeof(*first); i++) {
+		const Elf64_Sym *symbol = &symbols[ELF64_R_SYM(first[i].r_info)];
+
+		if (symbol->st_value && same(strings + symbol->st_name, name))
+			return true;
+	}
+	return false;
+}
+
+static void *choose_unless_ours(const char *name, void *bound, void *argument)
+{
+	const struct sweep *sweep = argument;
+	void *chosen = sweep->choose(name);
+
+	return chosen && !holds(&sweep->own, bound) && !has_address_of(&sweep->user, name) ? chosen : bound;
+}
+
+/* An object that another thread is loading is listed before it is relocated, and can be found only after. */
+static int sweep_user(struct dl_phdr_info *info, size_t size, void *argument)
+{
+	struct sweep *sweep = argument;
+	struct dl_find_object object;
+
+	(void)size;
+	sweep->user = describe(info);
+	if (sweep->user.dynamic != sweep->own.dynamic && !_dl_find_object((void *)sweep->user.dynamic, &object))
+		rebind(&sweep->user, choose_unless_ours, sweep);
+	return 0;
+}
+
+void swap_imports_everywhere(void *(*choose)(const char *name))
+{
+	struct sweep sweep = { .choose = choose };
+
+	if (find(&sweep.own, holds, _DYNAMIC))
+		dl_iterate_phdr(sweep_user, &sweep);
+}
+
 struct replacement {
 	struct library library;
 	void *(*replace)(const char *, void *);

@@ -20,6 +20,12 @@ bool is_code(const void *address);
 /* Points one library's calls of an import at `function`. Returns what they pointed at, or NULL if it cannot. */
 void *swap_import(const char *soname, const char *name, void *function);
 
+/*
+ * The same for every other object that is loaded now, and each import for which `choose` gives a function. A call
+ * that already leads into this library stays.
+ */
+void swap_imports_everywhere(void *(*choose)(const char *name));
+
 /* Stores a pointer in a loaded object, also where that is read-only. */
 bool overwrite_pointer(void **place, void *value);
 

@@ -23,6 +23,7 @@ static const struct observer *const observers[] = {
 	ipc_observers,
 	ipc_event_observers,
 	pool_observers,
+	dmabuf_observers,
 	NULL,
 };
 

@@ -14,7 +14,7 @@ extern const char gate_thunks[MOST_ENTRIES][THUNK_BYTES];
 extern const struct observer driver_observers[], capture_observers[], context_observers[], sharing_observers[];
 extern const struct observer owning_observers[], cumem_observers[], multicast_observers[], allocation_observers[],
 	pointer_observers[], ipc_observers[], ipc_event_observers[], pool_observers[];
-extern const struct observer kernel_observers[], graph_observers[], identity_observers[];
+extern const struct observer kernel_observers[], graph_observers[], identity_observers[], dmabuf_observers[];
 
 /* The thunk for a function of the driver's, which is the same each time. Any other address is returned as it is. */
 void *entry_thunk(const char *name, void *function);

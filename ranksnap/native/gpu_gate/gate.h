@@ -12,6 +12,7 @@
  *   requests.c  answers the keeper
  *   launches.c  takes NCCL's work to the cut, where graphs.c or kernels.c has found it
  *   identity.c  lets a process know its GPUs by the same ids after a move
+ *   dmabufs.c   lets the verbs library make its dma-bufs again
  *
  * The other files work behind the gate, on the GPU's memory. See owning.h.
  *

@@ -37,13 +37,6 @@ ABSENT(ibv_import_mr, OUR_OBJECT, 0)
 ABSENT(ibv_unimport_pd, OUR_OBJECT, 0)
 ABSENT(ibv_unimport_mr, OUR_OBJECT, 0)
 
-/* Exporting GPU memory again takes a CUDA call, and those wait for as long as the GPU is locked. */
-ABSENT(ibv_reg_dmabuf_mr, OUR_OBJECT, 0)
-
-/* Options that two ends agreed on, which the next pair of cards may not have. */
-ABSENT(ibv_query_ece, OUR_OBJECT, EOPNOTSUPP)
-ABSENT(ibv_set_ece, OUR_OBJECT, EOPNOTSUPP)
-
 ABSENT(ibv_alloc_dmah, OUR_CONTEXT, 0)
 ABSENT(ibv_reg_mr_ex, OUR_OBJECT, 0)
 ABSENT(ibv_alloc_buf, OUR_OBJECT, 0)

@@ -28,7 +28,7 @@ int address_to_real(const struct context *context, struct ibv_ah_attr *attr, uin
 	convert_gid(&attr->grh.dgid, false);
 	index = real_gid_index(context->device, attr->port_num ?: port, attr->grh.sgid_index);
 	attr->grh.sgid_index = index;
-	return index == NO_GID ? EADDRNOTAVAIL : 0;
+	return index == NO_INDEX ? EADDRNOTAVAIL : 0;
 }
 
 void address_to_virtual(const struct device *device, struct ibv_ah_attr *attr)
@@ -65,7 +65,7 @@ const struct address *convert_gid(void *bytes, bool from_real)
 	return address;
 }
 
-const struct address *convert_ipv4(void *ip, bool from_real)
+static const struct address *convert_ipv4(void *ip, bool from_real)
 {
 	union ibv_gid gid = { .raw = { [10] = 0xff, [11] = 0xff } };
 	const struct address *address;

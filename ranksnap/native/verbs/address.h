@@ -17,8 +17,7 @@ struct ah {
 const struct adapter *peer_adapter(const struct ibv_ah_attr *virtual);
 int address_to_real(const struct context *context, struct ibv_ah_attr *attr, uint8_t port);
 void address_to_virtual(const struct device *device, struct ibv_ah_attr *attr);
-/* Each rewrites an address if it is one of the job's, and then returns its entry. */
+/* Rewrites an address if it is one of the job's, and then returns its entry. */
 const struct address *convert_gid(void *bytes, bool from_real);
-const struct address *convert_ipv4(void *ip, bool from_real);
 int ah_realize(struct ah *ah);
 void datagram_to_virtual(struct context *context, struct ibv_wc *wc, const struct receive_slot *slot);

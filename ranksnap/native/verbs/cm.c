@@ -180,8 +180,20 @@ static void note(struct cm_id *id, uint32_t kind, const union command *command, 
 		return cm_present_query(command->query.option, response, out_size);
 	case RDMA_USER_CM_CMD_INIT_QP_ATTR:
 		attr->dest_qp_num = cm_virtual_peer_qp(id, attr->dest_qp_num);
+		if (id->device && attr->qp_attr_mask & IBV_QP_PKEY_INDEX)
+			attr->pkey_index = virtual_pkey_index(id->device, attr->port_num, attr->pkey_index);
 		return cm_present_path(id->device, &attr->ah_attr);
 	}
+}
+
+/* A path that the process brings was looked up by an old address, as ibacm's is. The kernel finds today's. */
+static int resolve_route_instead(struct cm_id *id)
+{
+	const int error = CM_CALL(id->channel, RESOLVE_ROUTE, rdma_ucm_resolve_route, 0, .id = id->real,
+				  .timeout_ms = RESOLVE_MS);
+
+	id->resolving |= !error;
+	return error;
 }
 
 static int carry_out(struct cm_channel *channel, const struct rdma_ucm_cmd_hdr *header, union command *command)
@@ -207,6 +219,8 @@ static int carry_out(struct cm_channel *channel, const struct rdma_ucm_cmd_hdr *
 		return destroy_id(id, response);
 	if (header->cmd == RDMA_USER_CM_CMD_MIGRATE_ID)
 		return migrate_id(id, channel, response);
+	if (header->cmd == RDMA_USER_CM_CMD_SET_OPTION && command->set_option.level == RDMA_OPTION_IB && ids_have_moved())
+		return resolve_route_instead(id);
 	*handle = id->real;
 	to_real(id, header->cmd, command);
 	error = cm_call(id->channel, header->cmd, command, header->in, header->out);

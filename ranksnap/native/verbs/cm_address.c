@@ -1,11 +1,23 @@
-/* Translates the addresses and devices in rdma_cm's messages. Over RoCE an IP address is a GID. */
+/* Translates the addresses and devices in rdma_cm's messages. The id table lists IP addresses as GIDs. */
 #include "address.h"
 #include "cm_id.h"
+#include "hosts.h"
 
 /* Where the GID is in a sockaddr_ib, and where the two are in an InfiniBand path record. */
 #define SOCKADDR_IB_GID 8
 #define PATH_DGID 8
 #define PATH_SGID 24
+
+/* A device's own addresses come first, since they must lead to the device that stands in for it. */
+static void convert_ip(void *bytes, size_t size, bool from_real)
+{
+	union ibv_gid ip = { .raw = { [10] = 0xff, [11] = 0xff } };
+
+	memcpy(ip.raw + sizeof(ip) - size, bytes, size);
+	if (!convert_gid(&ip, from_real))
+		hosts_convert(&ip, from_real);
+	memcpy(bytes, ip.raw + sizeof(ip) - size, size);
+}
 
 void cm_convert_address(void *address, bool from_real)
 {
@@ -13,11 +25,11 @@ void cm_convert_address(void *address, bool from_real)
 
 	memcpy(&family, address, sizeof(family));
 	if (family == AF_INET6)
-		convert_gid((char *)address + offsetof(struct sockaddr_in6, sin6_addr), from_real);
+		convert_ip((char *)address + offsetof(struct sockaddr_in6, sin6_addr), sizeof(struct in6_addr), from_real);
 	else if (family == AF_IB)
 		convert_gid((char *)address + SOCKADDR_IB_GID, from_real);
 	else if (family == AF_INET)
-		convert_ipv4((char *)address + offsetof(struct sockaddr_in, sin_addr), from_real);
+		convert_ip((char *)address + offsetof(struct sockaddr_in, sin_addr), sizeof(struct in_addr), from_real);
 }
 
 struct device *cm_present_route(struct rdma_ucm_query_route_resp *route)

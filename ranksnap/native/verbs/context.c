@@ -3,6 +3,7 @@
 #include "events.h"
 #include "memory.h"
 #include "qp.h"
+#include "sysfs.h"
 
 static struct list opened = LIST_INIT(opened);
 
@@ -21,6 +22,7 @@ struct ibv_device **ibv_get_device_list(int *count)
 		return REAL(ibv_get_device_list)(count);
 	GATE();
 	cm_install();
+	sysfs_install();
 	return devices_list(count);
 }
 

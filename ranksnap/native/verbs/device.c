@@ -27,22 +27,46 @@ const struct alias *device_alias(const struct device *device)
 	return alias;
 }
 
-int real_gid_index(const struct device *device, uint8_t port, int index)
+/* With no table, an index is its own counterpart. */
+static int counterpart(const struct slots *table, uint8_t port, int index, bool from_real)
+{
+	const struct local_slot *slot = table ? slot_at(table, port, index, from_real) : NULL;
+
+	return !table ? index : !slot ? NO_INDEX : from_real ? slot->index : slot->real_index;
+}
+
+static const struct slots *device_gids(const struct device *device)
 {
 	const struct alias *alias = device_alias(device);
-	const struct local_gid *gid = alias ? alias_gid(alias, port, index) : NULL;
 
-	return !alias ? index : gid ? gid->real_index : NO_GID;
+	return alias ? &alias->gids : NULL;
+}
+
+const struct slots *device_pkeys(const struct device *device)
+{
+	const struct alias *alias = device_alias(device);
+
+	return alias && alias->pkeys.count ? &alias->pkeys : NULL;
+}
+
+int real_gid_index(const struct device *device, uint8_t port, int index)
+{
+	return counterpart(device_gids(device), port, index, false);
 }
 
 int virtual_gid_index(const struct device *device, uint8_t port, int real_index)
 {
-	const struct alias *alias = device_alias(device);
+	return counterpart(device_gids(device), port, real_index, true);
+}
 
-	for (size_t i = 0; alias && i < alias->gid_count; i++)
-		if (alias->gids[i].port == port && alias->gids[i].real_index == real_index)
-			return alias->gids[i].index;
-	return alias ? NO_GID : real_index;
+int real_pkey_index(const struct device *device, uint8_t port, int index)
+{
+	return counterpart(device_pkeys(device), port, index, false);
+}
+
+int virtual_pkey_index(const struct device *device, uint8_t port, int real_index)
+{
+	return counterpart(device_pkeys(device), port, real_index, true);
 }
 
 struct device *device_present(__u64 *guid, uint32_t *index)
@@ -87,8 +111,10 @@ static int adopt(struct ibv_device *real)
 			return ENOMEM;
 		device->pub = *real;
 		device->pub._ops = (struct _ibv_device_ops){ ._dummy2 = (void *)device_mark };
-		if (alias)
+		if (alias && strcmp(alias->name, real->name)) {
 			strcpy(device->pub.name, alias->name);
+			strcat(strcpy(device->pub.ibdev_path, SYSFS_DEVICES), alias->name);
+		}
 		device->guid = alias ? htobe64(alias->guid) : REAL(ibv_get_device_guid)(real);
 		device->index = REAL(ibv_get_device_index)(real);
 		device->ordinal = known++;
@@ -96,7 +122,6 @@ static int adopt(struct ibv_device *real)
 	}
 	memcpy(device->pub.dev_name, real->dev_name, sizeof(real->dev_name));
 	memcpy(device->pub.dev_path, real->dev_path, sizeof(real->dev_path));
-	memcpy(device->pub.ibdev_path, real->ibdev_path, sizeof(real->ibdev_path));
 	device->real = real;
 	return 0;
 }

@@ -1,8 +1,10 @@
-/* Devices, under the names and GID indexes that the job first saw. */
+/* Devices, under the names and the indexes of GIDs and partition keys that the job first saw. */
 #pragma once
 
 #include "ids.h"
 #include "list.h"
+
+#define SYSFS_DEVICES "/sys/class/infiniband/"
 
 struct device {
 	struct ibv_device pub;
@@ -33,3 +35,7 @@ struct device *device_present(__u64 *guid, uint32_t *index);
 const struct alias *device_alias(const struct device *device);
 int real_gid_index(const struct device *device, uint8_t port, int index);
 int virtual_gid_index(const struct device *device, uint8_t port, int real_index);
+/* NULL while the job knows the real ones. */
+const struct slots *device_pkeys(const struct device *device);
+int real_pkey_index(const struct device *device, uint8_t port, int index);
+int virtual_pkey_index(const struct device *device, uint8_t port, int real_index);

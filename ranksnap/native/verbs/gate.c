@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 
+#include "hosts.h"
 #include "ids.h"
 #include "requests.h"
 
@@ -14,18 +15,26 @@ static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static unsigned stepped_out;
 static bool tables_loaded;
 static __thread int cancel_state;
+static __thread bool held;
 
 void gate_lock(void)
 {
 	/* A thread cancelled in one of the system calls that we make would never unlock. */
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
 	pthread_mutex_lock(&mutex);
+	held = true;
+}
+
+bool gate_is_held(void)
+{
+	return held;
 }
 
 void gate_leave(void)
 {
 	int error = errno;
 
+	held = false;
 	pthread_mutex_unlock(&mutex);
 	pthread_setcancelstate(cancel_state, NULL);
 	errno = error;
@@ -58,7 +67,7 @@ void gate_enter(void)
 		pthread_cond_wait(&changed, &mutex);
 	if (UNLIKELY(!tables_loaded)) {
 		tables_loaded = true;
-		if (!aliases_load() || !ids_load())
+		if (!aliases_load() || !ids_load() || !hosts_load())
 			fprintf(stderr, "ranksnap: cannot read the RDMA id tables in %s\n", control_folder());
 	}
 }

@@ -34,6 +34,9 @@ void gate_lock(void);
 /* Keeps errno. */
 void gate_leave(void);
 
+/* Whether this thread is between the two, even if it has stepped out. */
+bool gate_is_held(void);
+
 /* Holds the gate to the end of the block. */
 #define GATE() GATE_BY(gate_enter)
 #define GATE_BY(enter) __attribute__((cleanup(gate_leave_scope))) const int gate_scope = (enter(), 0)

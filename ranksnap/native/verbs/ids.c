@@ -65,11 +65,14 @@ const struct address *ids_by_lid(uint16_t lid, bool real)
 	return ids_by_gid(&(union ibv_gid){ .global.interface_id = htobe64(lid) }, real);
 }
 
-const struct local_gid *alias_gid(const struct alias *alias, uint8_t port, int index)
+const struct local_slot *slot_at(const struct slots *table, uint8_t port, int index, bool real)
 {
-	for (size_t i = 0; i < alias->gid_count; i++)
-		if (alias->gids[i].port == port && alias->gids[i].index == index)
-			return &alias->gids[i];
+	for (size_t i = 0; i < table->count; i++) {
+		const struct local_slot *slot = &table->entries[i];
+
+		if (slot->port == port && (real ? slot->real_index : slot->index) == index)
+			return slot;
+	}
 	return NULL;
 }
 
@@ -189,22 +192,23 @@ bool ids_parse(char *text)
 	return true;
 }
 
-static bool add_local_gid(struct alias *alias, char *line)
+static bool add_slot(struct slots *table, uint64_t last_index, char *line)
 {
-	struct local_gid entry = { .real_index = NO_GID }, *gids;
+	struct local_slot entry = { .real_index = NO_INDEX }, *entries;
 	uint64_t port, index, real_index;
 
-	if (!take_number(&line, 255, &port) || !take_number(&line, 255, &index) || !take_address(&line, &entry.gid))
+	if (!take_number(&line, 255, &port) || !take_number(&line, last_index, &index) ||
+	    !take_address(&line, &entry.value))
 		return false;
 	entry.port = port;
 	entry.index = index;
-	if (take_number(&line, 255, &real_index))
+	if (take_number(&line, last_index, &real_index))
 		entry.real_index = real_index;
-	gids = grown(alias->gids, alias->gid_count, sizeof(entry));
-	if (!gids)
+	entries = grown(table->entries, table->count, sizeof(entry));
+	if (!entries)
 		return false;
-	alias->gids = gids;
-	gids[alias->gid_count++] = entry;
+	table->entries = entries;
+	entries[table->count++] = entry;
 	return true;
 }
 
@@ -225,7 +229,9 @@ static bool parse_alias_line(struct alias **list, char *line)
 		       control_number(&line, &alias->real_guid);
 	}
 	if (!strcmp(kind, "index"))
-		return alias && add_local_gid(alias, line);
+		return alias && add_slot(&alias->gids, UINT8_MAX, line);
+	if (!strcmp(kind, "pkey"))
+		return alias && add_slot(&alias->pkeys, UINT16_MAX, line);
 	if (!strcmp(kind, "port")) {
 		if (!alias || !take_number(&line, 255, &port) || !take_number(&line, UINT16_MAX, &lid))
 			return false;
@@ -238,7 +244,8 @@ static void free_aliases(struct alias *alias)
 {
 	for (struct alias *next; alias; alias = next) {
 		next = alias->next;
-		free(alias->gids);
+		free(alias->gids.entries);
+		free(alias->pkeys.entries);
 		free(alias);
 	}
 }
@@ -257,14 +264,14 @@ bool aliases_parse(char *text)
 	return true;
 }
 
-static bool load(const char *suffix, bool (*parse)(char *text))
+bool table_load(const char *name, bool (*parse)(char *text))
 {
 	struct control_text text = { 0 };
 	char path[PATH_MAX];
 	bool loaded;
 	int fd;
 
-	snprintf(path, sizeof(path), "%s/verbs.%s", control_folder(), suffix);
+	snprintf(path, sizeof(path), "%s/%s", control_folder(), name);
 	fd = open(path, O_RDONLY | O_CLOEXEC);
 	if (fd < 0)
 		return errno == ENOENT && parse(NULL);
@@ -276,10 +283,10 @@ static bool load(const char *suffix, bool (*parse)(char *text))
 
 bool ids_load(void)
 {
-	return load("ids", ids_parse);
+	return table_load("verbs.ids", ids_parse);
 }
 
 bool aliases_load(void)
 {
-	return load("devices", aliases_parse);
+	return table_load("verbs.devices", aliases_parse);
 }

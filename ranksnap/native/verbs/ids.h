@@ -9,7 +9,7 @@
 
 #include "map.h"
 
-#define NO_GID (-1)
+#define NO_INDEX (-1)
 
 /* One RDMA device of the job, on any node. */
 struct adapter {
@@ -24,10 +24,15 @@ struct address {
 	const struct adapter *adapter;
 };
 
-struct local_gid {
-	uint8_t port, index;
-	int real_index; /* NO_GID if this node has none of the kind */
-	union ibv_gid gid;
+/* The GIDs of a device's ports, or their partition keys, each of which is kept as a LID is. */
+struct slots {
+	struct local_slot {
+		uint8_t port;
+		uint16_t index;
+		int real_index; /* NO_INDEX if this node has none for it */
+		union ibv_gid value;
+	} *entries;
+	size_t count;
 };
 
 /* One of this node's devices as the job first saw it, and the device that stands in for it. */
@@ -36,8 +41,7 @@ struct alias {
 	uint64_t adapter, guid, real_guid;
 	char name[IBV_SYSFS_NAME_MAX], real_name[IBV_SYSFS_NAME_MAX];
 	uint16_t lids[256];
-	struct local_gid *gids;
-	size_t gid_count;
+	struct slots gids, pkeys;
 };
 
 /* Each replaces its table with the one in `text`, or returns false and changes nothing. */
@@ -47,6 +51,7 @@ bool aliases_parse(char *text);
 /* The same, from the control folder. A file that is absent is an empty table. */
 bool ids_load(void);
 bool aliases_load(void);
+bool table_load(const char *name, bool (*parse)(char *text));
 
 /* Whether any id may differ from its real value. */
 bool ids_in_force(void);
@@ -68,4 +73,4 @@ static inline uint16_t lid_of(const union ibv_gid *gid)
 
 /* NULL until the job's ids have changed for the first time. */
 const struct alias *aliases(void);
-const struct local_gid *alias_gid(const struct alias *alias, uint8_t port, int index);
+const struct local_slot *slot_at(const struct slots *table, uint8_t port, int index, bool real);

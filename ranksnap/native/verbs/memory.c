@@ -61,6 +61,9 @@ static bool is_gpu_memory(void *address)
 
 struct ibv_mr *mr_register_real(const struct mr *mr)
 {
+	if (mr->is_dmabuf)
+		return REAL(ibv_reg_dmabuf_mr)(REAL_PD(mr->pub.pd), (uintptr_t)mr->pub.addr, mr->pub.length, mr->iova,
+					       mr->dmabuf, mr->access);
 	return REAL(ibv_reg_mr_iova2)(REAL_PD(mr->pub.pd), mr->pub.addr, mr->pub.length, mr->iova, mr->access);
 }
 
@@ -116,19 +119,13 @@ static void list_for_datagrams(const struct mr *mr, bool listed)
 		map_remove(&context->host_regions, mr->pub.lkey);
 }
 
-static struct ibv_mr *register_memory(struct ibv_pd *pd, void *address, size_t length, uint64_t iova,
-				      unsigned access)
+static struct ibv_mr *register_region(const struct mr *wanted)
 {
 	struct mr *mr = malloc(sizeof(*mr));
 
 	if (!mr)
 		return NULL;
-	*mr = (struct mr){
-		.pub = { .context = pd->context, .pd = pd, .addr = address, .length = length },
-		.iova = iova,
-		.access = access,
-		.on_gpu = is_gpu_memory(address),
-	};
+	*mr = *wanted;
 	GATE();
 	gate_step_out(); /* pinning a large region takes seconds */
 	register_under_free_keys(mr);
@@ -137,8 +134,37 @@ static struct ibv_mr *register_memory(struct ibv_pd *pd, void *address, size_t l
 		return discard(mr, errno);
 	take_real_keys(mr);
 	list_for_datagrams(mr, true);
-	list_append(&to_context(pd->context)->mrs, &mr->link);
+	list_append(&to_context(mr->pub.context)->mrs, &mr->link);
 	return &mr->pub;
+}
+
+static struct ibv_mr *register_memory(struct ibv_pd *pd, void *address, size_t length, uint64_t iova,
+				      unsigned access)
+{
+	return register_region(&(struct mr){
+		.pub = { .context = pd->context, .pd = pd, .addr = address, .length = length },
+		.iova = iova,
+		.access = access,
+		.on_gpu = is_gpu_memory(address),
+	});
+}
+
+/* NCCL and UCX first pass a descriptor of -1, and tell by the device's error whether it takes dma-bufs. */
+struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova, int fd, int access)
+{
+	struct mr wanted = {
+		.pub = { .context = pd->context, .pd = pd, .addr = (void *)(uintptr_t)offset, .length = length },
+		.iova = iova,
+		.access = access,
+		.on_gpu = true,
+		.is_dmabuf = true,
+		.dmabuf = fd,
+	};
+
+	if (!ours(pd->context))
+		return REAL(ibv_reg_dmabuf_mr)(pd, offset, length, iova, fd, access);
+	dmabuf_find(fd, &wanted.origin);
+	return register_region(&wanted);
 }
 
 struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t length, int access)
@@ -175,7 +201,7 @@ int ibv_rereg_mr(struct ibv_mr *pub, int flags, struct ibv_pd *pd, void *address
 		return REAL(ibv_rereg_mr)(pub, flags, pd, address, length, access);
 	on_gpu = moves ? is_gpu_memory(address) : mr->on_gpu;
 	GATE();
-	if (!mr->real || (rehomes && !pd)) {
+	if (!mr->real || mr->is_dmabuf || (rehomes && !pd)) {
 		errno = EINVAL;
 		return IBV_REREG_MR_ERR_INPUT;
 	}

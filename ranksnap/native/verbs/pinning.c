@@ -13,10 +13,13 @@
 		FOR_EACH(struct mr, mr, &context->mrs) \
 			if (mr->on_gpu && mr->real)
 
-/* Tries a second registration. Running out of room for one says nothing about the memory. */
+/*
+ * Tries a second registration. Running out of room for one says nothing about the memory. A dma-buf would take a
+ * call of the driver, so that one is judged when it is exported again.
+ */
 static bool is_unpinnable(const struct mr *mr)
 {
-	struct ibv_mr *second = mr_register_real(mr);
+	struct ibv_mr *second = mr->is_dmabuf ? fail(0) : mr_register_real(mr);
 
 	if (second)
 		REAL(ibv_dereg_mr)(second);
@@ -37,7 +40,7 @@ static bool lock_may_prevent_pinning(void)
 
 	FOR_EACH_GPU_REGION(mr) {
 		mr->unpinnable = is_unpinnable(mr);
-		any_pins |= !mr->unpinnable;
+		any_pins |= !mr->unpinnable && !mr->is_dmabuf;
 		any_ceased |= mr->unpinnable && !mr->freed;
 	}
 	return any_ceased && !any_pins;
@@ -61,7 +64,7 @@ enum control_status gpu_memory_deregister(bool *any, struct control_text *why)
 		mr->freed = mr->unpinnable;
 		mr->missing = *any = true;
 	}
-	return CONTROL_OK;
+	return dmabufs_park(any, why) ? CONTROL_OK : CONTROL_FAILED;
 }
 
 /* Host memory is still there if the processor may use all of it as the device would. */

@@ -23,6 +23,8 @@ struct qp {
 	struct ibv_qp_cap asked, granted;
 	struct ibv_qp_attr attr; /* the latest value of everything in `attr_mask` */
 	int attr_mask;
+	/* ECE options, with no vendor where there are none: for the next change of state, and as each has left them. */
+	struct ibv_ece wished, agreed[IBV_QPS_RTS + 1];
 	struct list groups;
 	struct builder *builder;
 	uint32_t async_given;
@@ -32,5 +34,7 @@ int qp_realize(struct qp *qp);
 void qp_sweep(struct qp *qp);
 void qp_note_real_state(struct qp *qp);
 bool qp_has_peer(const struct qp *qp);
+#define OTHER_OPTIONS (-1)
+/* Also fails with OTHER_OPTIONS. */
 int qp_reconnect(struct qp *qp);
 struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr);

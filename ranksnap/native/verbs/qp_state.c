@@ -31,6 +31,13 @@ static int modify_real(struct qp *qp, struct ibv_qp_attr *attr, int mask)
 	const uint8_t port = mask & IBV_QP_PORT ? attr->port_num : qp->attr.port_num;
 	int error = mask & IBV_QP_AV ? address_to_real(to_context(qp->pub.context), &attr->ah_attr, port) : 0;
 
+	if (mask & IBV_QP_PKEY_INDEX) {
+		const int index = real_pkey_index(to_context(qp->pub.context)->device, port, attr->pkey_index);
+
+		if (index == NO_INDEX)
+			return ENOKEY;
+		attr->pkey_index = index;
+	}
 	if (mask & IBV_QP_DEST_QPN)
 		attr->dest_qp_num = map_translate(&peer->qps, attr->dest_qp_num);
 	error = error ?: REAL(ibv_modify_qp)(qp->real, attr, mask);
@@ -52,6 +59,7 @@ static void forget_connection(struct qp *qp)
 	qp->received = 0;
 	spin_unlock(&cq->lock);
 	qp->attr_mask = 0;
+	memset(qp->agreed, 0, sizeof(qp->agreed));
 	qp->failed = qp->was_established = false;
 }
 
@@ -59,6 +67,39 @@ static void set_public_state(struct qp *qp, enum ibv_qp_state state)
 {
 	SPIN_LOCKED(&qp->sends.lock);
 	qp->pub.state = state;
+}
+
+/* A card takes the options with the next change, and keeps those of them that it has. */
+static void note_agreement(struct qp *qp)
+{
+	const enum ibv_qp_state state = qp->attr.qp_state;
+
+	if (qp->wished.vendor_id && state >= IBV_QPS_INIT && state <= IBV_QPS_RTS &&
+	    REAL(ibv_query_ece)(qp->real, &qp->agreed[state]))
+		qp->agreed[state] = qp->wished;
+	qp->wished.vendor_id = 0;
+}
+
+int ibv_set_ece(struct ibv_qp *pub, struct ibv_ece *ece)
+{
+	struct qp *qp = (struct qp *)pub;
+	int error;
+
+	if (!ours(pub->context))
+		return REAL(ibv_set_ece)(pub, ece);
+	GATE();
+	error = REAL(ibv_set_ece)(qp->real, ece);
+	if (!error)
+		qp->wished = *ece;
+	return error;
+}
+
+int ibv_query_ece(struct ibv_qp *pub, struct ibv_ece *ece)
+{
+	if (!ours(pub->context))
+		return REAL(ibv_query_ece)(pub, ece);
+	GATE();
+	return REAL(ibv_query_ece)(((struct qp *)pub)->real, ece);
 }
 
 int ibv_modify_qp(struct ibv_qp *pub, struct ibv_qp_attr *attr, int mask)
@@ -87,6 +128,7 @@ int ibv_modify_qp(struct ibv_qp *pub, struct ibv_qp_attr *attr, int mask)
 #define RECORD(bit, field) if (mask & IBV_QP_##bit) qp->attr.field = attr->field;
 	RECORDED(RECORD)
 	qp->attr_mask |= mask;
+	note_agreement(qp);
 	set_public_state(qp, qp->attr.qp_state);
 	return 0;
 }
@@ -108,6 +150,8 @@ int ibv_query_qp(struct ibv_qp *pub, struct ibv_qp_attr *attr, int mask, struct 
 		attr->ah_attr = qp->attr.ah_attr;
 		attr->dest_qp_num = qp->attr.dest_qp_num;
 	}
+	if (qp->attr_mask & IBV_QP_PKEY_INDEX)
+		attr->pkey_index = qp->attr.pkey_index;
 	attr->cap = qp->granted;
 	*init = (struct ibv_qp_init_attr){
 		.qp_context = pub->qp_context,
@@ -142,6 +186,24 @@ void qp_note_real_state(struct qp *qp)
 		qp->failed = false;
 }
 
+static int ask_for(struct qp *qp, struct ibv_ece *ece)
+{
+	return ece->vendor_id && REAL(ibv_set_ece)(qp->real, ece) && ece->options ? OTHER_OPTIONS : 0;
+}
+
+/* Each end asks for what was agreed, and neither learns what the other got. So both must get all of it. */
+static int check_agreement(struct qp *qp)
+{
+	const struct ibv_ece *last = qp->agreed + IBV_QPS_RTS;
+	struct ibv_ece now;
+
+	while (last > qp->agreed && !last->vendor_id)
+		last--;
+	if (last->options && (REAL(ibv_query_ece)(qp->real, &now) || now.options != last->options))
+		return OTHER_OPTIONS;
+	return ask_for(qp, &qp->wished);
+}
+
 static int replay(struct qp *qp, enum ibv_qp_state state)
 {
 	struct ibv_qp_attr attr = qp->attr;
@@ -149,6 +211,8 @@ static int replay(struct qp *qp, enum ibv_qp_state state)
 	attr.qp_state = state;
 	if (qp->real->state >= state)
 		return 0;
+	if (state <= IBV_QPS_RTS && ask_for(qp, &qp->agreed[state]))
+		return OTHER_OPTIONS;
 	return modify_real(qp, &attr, IBV_QP_STATE | (qp->attr_mask & attributes_of[state]));
 }
 
@@ -167,6 +231,8 @@ int qp_reconnect(struct qp *qp)
 		error = replay(qp, IBV_QPS_ERR);
 	for (enum ibv_qp_state state = IBV_QPS_RTR; !error && goal <= IBV_QPS_RTS && state <= goal; state++)
 		error = replay(qp, state);
+	if (!error && goal != IBV_QPS_ERR)
+		error = check_agreement(qp);
 	qp->unconnected = error;
 	return error;
 }

@@ -93,10 +93,10 @@ void queries_install(struct verbs_context *pub)
 static void present_gid(const struct context *context, uint8_t port, int index, union ibv_gid *gid)
 {
 	const struct alias *alias = device_alias(context->device);
-	const struct local_gid *known = alias ? alias_gid(alias, port, index) : NULL;
+	const struct local_slot *known = alias ? slot_at(&alias->gids, port, index, false) : NULL;
 
 	if (alias)
-		*gid = known && known->real_index != NO_GID ? known->gid : (union ibv_gid){ 0 };
+		*gid = known && known->real_index != NO_INDEX ? known->value : (union ibv_gid){ 0 };
 }
 
 int ibv_query_gid(struct ibv_context *pub, uint8_t port, int index, union ibv_gid *gid)
@@ -121,7 +121,7 @@ int ibv_query_gid_type(struct ibv_context *pub, uint8_t port, unsigned int index
 	GATE();
 	real_index = real_gid_index(to_context(pub)->device, port, index);
 	return REAL(ibv_query_gid_type)(to_context(pub)->real, port,
-					real_index == NO_GID ? index : (unsigned)real_index, type);
+					real_index == NO_INDEX ? index : (unsigned)real_index, type);
 }
 
 int _ibv_query_gid_ex(struct ibv_context *pub, uint32_t port, uint32_t index, struct ibv_gid_entry *entry,
@@ -133,7 +133,7 @@ int _ibv_query_gid_ex(struct ibv_context *pub, uint32_t port, uint32_t index, st
 		return REAL(_ibv_query_gid_ex)(pub, port, index, entry, flags, size);
 	GATE();
 	real_index = real_gid_index(to_context(pub)->device, port, index);
-	if (real_index == NO_GID)
+	if (real_index == NO_INDEX)
 		return REAL(_ibv_query_gid_ex)(to_context(pub)->real, port, index, entry, flags, size) ?: ENODATA;
 	error = REAL(_ibv_query_gid_ex)(to_context(pub)->real, port, real_index, entry, flags, size);
 	if (!error) {
@@ -156,7 +156,7 @@ ssize_t _ibv_query_gid_table(struct ibv_context *pub, struct ibv_gid_entry *entr
 		struct ibv_gid_entry *entry = (void *)((char *)entries + i * size);
 		int index = virtual_gid_index(to_context(pub)->device, entry->port_num, entry->gid_index);
 
-		if (index == NO_GID)
+		if (index == NO_INDEX)
 			continue;
 		entry->gid_index = index;
 		present_gid(to_context(pub), entry->port_num, index, &entry->gid);
@@ -165,20 +165,38 @@ ssize_t _ibv_query_gid_table(struct ibv_context *pub, struct ibv_gid_entry *entr
 	return count < 0 ? count : kept;
 }
 
+/* As with GIDs, one that this node lacks reads as zero. */
 int ibv_query_pkey(struct ibv_context *pub, uint8_t port, int index, __be16 *pkey)
 {
+	const struct slots *table;
+	const struct local_slot *known;
+
 	if (!ours(pub))
 		return REAL(ibv_query_pkey)(pub, port, index, pkey);
 	GATE();
-	return REAL(ibv_query_pkey)(to_context(pub)->real, port, index, pkey);
+	if (!(table = device_pkeys(to_context(pub)->device)))
+		return REAL(ibv_query_pkey)(to_context(pub)->real, port, index, pkey);
+	known = slot_at(table, port, index, false);
+	if (!known && REAL(ibv_query_pkey)(to_context(pub)->real, port, index, pkey))
+		return -1; /* beyond the table's end */
+	*pkey = known && known->real_index != NO_INDEX ? htobe16(lid_of(&known->value)) : 0;
+	return 0;
 }
 
 int ibv_get_pkey_index(struct ibv_context *pub, uint8_t port, __be16 pkey)
 {
+	const struct slots *table;
+
 	if (!ours(pub))
 		return REAL(ibv_get_pkey_index)(pub, port, pkey);
 	GATE();
-	return REAL(ibv_get_pkey_index)(to_context(pub)->real, port, pkey);
+	if (!(table = device_pkeys(to_context(pub)->device)))
+		return REAL(ibv_get_pkey_index)(to_context(pub)->real, port, pkey);
+	for (const struct local_slot *slot = table->entries; slot < table->entries + table->count; slot++)
+		if (slot->port == port && lid_of(&slot->value) == be16toh(pkey) && slot->real_index != NO_INDEX)
+			return slot->index;
+	errno = ENOENT;
+	return -1;
 }
 
 /* Newer than the header that this may be built with. */

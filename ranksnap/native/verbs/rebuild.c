@@ -3,8 +3,10 @@
 #include "checkpoint.h"
 #include "cm.h"
 #include "events.h"
+#include "hosts.h"
 #include "qp.h"
 #include "srq.h"
+#include "sysfs.h"
 
 bool rebuild_is_needed(void)
 {
@@ -65,7 +67,7 @@ static bool went_well(int error, const char *action, const struct context *conte
 static bool register_memory_of(struct context *context, struct control_text *why)
 {
 	FOR_EACH(struct mr, mr, &context->mrs) {
-		const int error = mr->missing ? mr_realize(mr) : 0;
+		const int error = mr->missing && !mr->is_dmabuf ? mr_realize(mr) : 0;
 		const char *action = !mr->on_gpu     ? "register memory (see ulimit -l)" :
 				     error == EFAULT ? "register GPU memory (is nvidia_peermem loaded?)" :
 						       "register GPU memory";
@@ -73,7 +75,7 @@ static bool register_memory_of(struct context *context, struct control_text *why
 		/* A region whose memory has been freed stays, without a real one. */
 		if (!(error == EFAULT && mr_was_freed(mr)) && !went_well(error, action, context, why))
 			return false;
-		mr->missing = false;
+		mr->missing &= mr->is_dmabuf;
 	}
 	return true;
 }
@@ -83,7 +85,7 @@ bool register_missing_memory(struct control_text *why)
 	FOR_EACH_CONTEXT(context)
 		if (!register_memory_of(context, why))
 			return false;
-	return true;
+	return dmabufs_restore(why);
 }
 
 static bool rebuild_context(struct context *context, struct control_text *why)
@@ -95,7 +97,7 @@ static bool rebuild_context(struct context *context, struct control_text *why)
 	FOR_ALL(struct cq, cq, cqs, cq->real ? 0 : cq_realize(cq) ?: cq_rearm(cq), "create a completion queue");
 	FOR_ALL(struct srq, srq, srqs, srq_realize(srq), "create a shared receive queue");
 	FOR_ALL(struct qp, qp, qps, qp_realize(qp), "create a queue pair");
-	return register_memory_of(context, why);
+	return true;
 }
 
 bool rebuild(struct control_text *why)
@@ -108,12 +110,14 @@ bool rebuild(struct control_text *why)
 		control_printf(why, "cannot read verbs.devices in %s", control_folder());
 		return false;
 	}
-	if (devices_are_listed())
+	if (devices_are_listed()) {
 		devices_refresh(); /* if it fails, a context finds no device and says so */
+		sysfs_install();
+	}
 	FOR_EACH_CONTEXT(context)
 		if (!rebuild_context(context, why))
 			return false;
-	return cm_rebuild(why);
+	return register_missing_memory(why) && cm_rebuild(why);
 }
 
 static int srq_reconnect(struct srq *srq)
@@ -137,7 +141,18 @@ static bool reconnect_context(struct context *context, struct control_text *why)
 {
 	FOR_ALL(struct ah, ah, ahs, PATIENTLY(ah_realize(ah)), "create an address handle");
 	FOR_ALL(struct srq, srq, srqs, srq_reconnect(srq), "post receives again");
-	FOR_ALL(struct qp, qp, qps, qp->unconnected ? PATIENTLY(qp_reconnect(qp)) : 0, "connect a queue pair");
+	FOR_EACH(struct qp, qp, &context->qps) {
+		const int error = qp->unconnected ? PATIENTLY(qp_reconnect(qp)) : 0;
+
+		if (error == OTHER_OPTIONS) {
+			control_printf(why, "the card that stands in for %s lacks options (ECE) that a queue pair agreed on with "
+					    "its peer. Choose nodes with the same cards, or start the job with NCCL_IB_ECE_ENABLE=0",
+				       name_of(context));
+			return false;
+		}
+		if (!went_well(error, "connect a queue pair", context, why))
+			return false;
+	}
 	return true;
 }
 
@@ -148,7 +163,7 @@ bool reconnect(struct control_text *why)
 			control_printf(why, "its RDMA objects have not been rebuilt");
 			return false;
 		}
-	if (!aliases_load() || !ids_load()) {
+	if (!aliases_load() || !hosts_load() || !ids_load()) {
 		control_printf(why, "cannot read the id tables in %s", control_folder());
 		return false;
 	}

@@ -19,6 +19,7 @@ void disown_all(void)
 {
 	contexts_disown();
 	cm_disown();
+	dmabufs_disown();
 	keys_unpublished = awaiting_keys = released_without_keys = false;
 }
 
@@ -249,7 +250,7 @@ static bool memory_is_missing(void)
 		FOR_EACH(struct mr, mr, &context->mrs)
 			if (mr->missing)
 				return true;
-	return false;
+	return dmabufs_are_missing();
 }
 
 /* Tables change only while the process is sealed. */
@@ -304,6 +305,8 @@ enum control_status handle_request(const char *verb, char *body, struct control_
 	if (!strcmp(verb, "pending")) {
 		if (keys_unpublished)
 			control_printf(answer, "unpublished\n");
+		if (dmabufs_are_missing())
+			control_printf(answer, "exports\n");
 		return CONTROL_OK;
 	}
 	if (!strcmp(verb, "register"))

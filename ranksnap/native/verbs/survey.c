@@ -7,7 +7,7 @@
 
 void report_gpu_memory(struct control_text *answer)
 {
-	unsigned count = 0;
+	unsigned count = dmabufs_held(NULL);
 
 	FOR_EACH_CONTEXT(context)
 		FOR_EACH(struct mr, mr, &context->mrs)
@@ -44,10 +44,14 @@ static void survey_qp(struct context *context, struct qp *qp, const struct map *
 
 		control_printf(answer, "uses %s %u %u\n", name_of(context), qp->attr.port_num, index & 255);
 	}
+	if (qp->attr_mask & IBV_QP_PKEY_INDEX)
+		control_printf(answer, "partition %s %u %u\n", name_of(context), qp->attr.port_num, qp->attr.pkey_index);
 	if (!list_empty(&qp->groups))
 		problem = "is in a multicast group. Turn multicast off, or leave the group in an on_checkpoint hook";
 	else if (qp->attr_mask & (IBV_QP_ALT_PATH | IBV_QP_RATE_LIMIT))
 		problem = "has an alternate path or a rate limit. Run the job without it";
+	else if (qp_has_peer(qp) && path->src_path_bits)
+		problem = "uses a further LID of its port. Run the job with one LID for each port";
 	else if (qp->attr.qp_state == IBV_QPS_SQD)
 		problem = "is in state SQD. Try again when it has left that state";
 	else if (receives_into(receives, gpu_keys))
@@ -57,6 +61,17 @@ static void survey_qp(struct context *context, struct qp *qp, const struct map *
 			       qp->pub.qp_num, name_of(context), problem);
 }
 
+static void survey_dmabufs(struct control_text *answer)
+{
+	dmabufs_held(answer);
+	FOR_EACH_CONTEXT(context)
+		FOR_EACH(struct mr, mr, &context->mrs)
+			if (mr->is_dmabuf && !mr->origin.serial)
+				return control_printf(answer, "problem has registered a dma-buf on %s that it did not get from "
+							      "CUDA, so it cannot be made again. Register that memory by its "
+							      "address.\n", name_of(context));
+}
+
 enum control_status survey(struct control_text *answer)
 {
 	if (phase != SEALED)
@@ -64,6 +79,7 @@ enum control_status survey(struct control_text *answer)
 	FOR_EACH_CONTEXT(context) {
 		struct map gpu_keys = { 0 };
 
+		control_printf(answer, "opened %s\n", name_of(context));
 		if (context->real)
 			control_printf(answer, "fd %d\n", context->real->cmd_fd);
 		FOR_EACH(struct mr, mr, &context->mrs)
@@ -76,6 +92,7 @@ enum control_status survey(struct control_text *answer)
 				       real_gid_index(context->device, ah->attr.port_num, ah->attr.grh.sgid_index) & 255);
 		map_clear(&gpu_keys);
 	}
+	survey_dmabufs(answer);
 	report_gpu_memory(answer);
 	cm_survey(answer);
 	return CONTROL_OK;

@@ -26,7 +26,7 @@ from ranksnap.node.job_files.homecoming import Homecoming
 from ranksnap.node.job_files.root import JobRoot, owner_named, owner_of
 from ranksnap.node.linux.caller import Caller
 from ranksnap.node.network import listeners, names, translation
-from ranksnap.node.ranks.rdma import local_devices
+from ranksnap.node.ranks.rdma import local_devices, shortfalls
 from ranksnap.node.state.image import Image
 from ranksnap.settings import Settings
 
@@ -135,6 +135,8 @@ def _hardware_problems(saved: Footprint, here: Host) -> Iterator[str]:
             f"{here.node} has {len(present)} active RDMA devices, and the job used "
             f"{', '.join(sorted(needed))} on {old.node}. Bring its ports up, or choose another node."
         )
+    else:
+        yield from shortfalls(saved.rdma.needs, here.node)
     if short := Image.shortage(here.node, saved.memory_bytes + saved.gpu.bytes):
         yield f"{short}. Free some room."
 

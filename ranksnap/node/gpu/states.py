@@ -223,8 +223,8 @@ class Gpus:
         if self.memory:
             self.memory.forget()
 
-    def unlock(self, processes: Sequence[Process]) -> None:
-        """Returns only if every process runs again. Gates open in any case, where it is safe."""
+    def wake(self, processes: Sequence[Process]) -> None:
+        """Returns only if the driver takes calls from each, and each has its memory. Gates stay closed."""
         absent = self.memory.absent if self.memory else set()
 
         def unlock(process: Process) -> None:
@@ -235,8 +235,13 @@ class Gpus:
             if state and process.job_pid in absent:
                 raise RankLost(f"{process} is still without its GPU memory. See docs/gpu.md to recover it")
 
+        on_each(processes, unlock)
+
+    def unlock(self, processes: Sequence[Process]) -> None:
+        """Returns only if every process runs again. Gates open in any case, where it is safe."""
+        absent = self.memory.absent if self.memory else set()
         try:
-            on_each(self._candidates(processes), unlock)
+            self.wake(self._candidates(processes))
         finally:
             self._known.clear()
             if self._gate:

@@ -20,6 +20,7 @@ from ranksnap.node.init.frame import Frame
 from ranksnap.node.init.proc_guards import ProcGuards
 from ranksnap.node.init.recorder import Recorder
 from ranksnap.node.linux import mounts, syscalls, wire
+from ranksnap.node.sandbox import hidden
 from ranksnap.node.sandbox.init_protocol import LEADER, Answer, Done, Exited, Order, Setup, Spawn
 
 _LATER_PIDS = range(300, 30_000)
@@ -80,6 +81,9 @@ class Init:
         plain = syscalls.MS_NOSUID | syscalls.MS_NODEV
         syscalls.mount("proc", "/proc", plain | syscalls.MS_NOEXEC)
         syscalls.mount("tmpfs", "/dev/shm", plain, "mode=1777")
+        for device in hidden.copiers():
+            syscalls.mount(device, device, syscalls.MS_BIND)
+            syscalls.mount("none", device, syscalls.MS_BIND | syscalls.MS_REMOUNT | syscalls.MS_INERT)
         self._last_pid = os.open("/proc/sys/kernel/ns_last_pid", os.O_WRONLY)
         self._guards.put_on()
 

@@ -104,7 +104,7 @@ def _of_process(root: JobRoot, pid: int, sockets: dict[int, str]) -> Iterator[tu
         return
     pairs: list[tuple[str, Role]] = [(working, "folder"), *_mapped(pid)]
     for fd, link in processes.descriptors(pid):
-        if link.startswith("/"):
+        if link.startswith("/") and not link.startswith(processes.DMABUF):
             flags = processes.read_fields(pid, f"fdinfo/{fd}").get("flags", "0")
             pairs.append((link, _opened(int(flags, 8))))
         elif link == "anon_inode:inotify":

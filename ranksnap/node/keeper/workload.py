@@ -88,7 +88,7 @@ class Workload:
         self._control = control = shm.seen_from(self.namespaces.root, shm.CONTROL)
         self.gate = Gate(control)
         self.gpus = Gpus(tools, gpu_call_seconds, self.gate, changed)
-        self.verbs = Verbs(control, changed)
+        self.verbs = Verbs(control, changed, self.gpus.wake)
         self.cut = Cut(control)
         self.hooks = Hooks(control)
         self.network = NetworkLock(tools)

@@ -18,6 +18,8 @@ from ranksnap.node.linux import syscalls
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
 DELETED = " (deleted)"
 """What follows the path of a removed file."""
+DMABUF = "/dmabuf:"
+"""How the link of a dma-buf's descriptor begins. It is no path."""
 
 _WATCH = re.compile(rb"^inotify .*sdev:(\w+) (?:.*fhandle-type:(\w+) f_handle:(\w+))?", re.MULTILINE)
 _GONE = (FileNotFoundError, ProcessLookupError)

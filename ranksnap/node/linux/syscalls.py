@@ -20,6 +20,8 @@ CLONE_NEWNET = 0x40000000
 
 MS_NOSUID, MS_NODEV, MS_NOEXEC = 2, 4, 8
 MS_BIND, MS_REC, MS_PRIVATE, MS_SLAVE = 0x1000, 0x4000, 0x40000, 0x80000
+MS_REMOUNT, MS_INERT = 0x20, 0xF
+"""Inert is read-only, nosuid, nodev and noexec, so that no remount drops one that is locked."""
 _MNT_DETACH = 2
 
 _PR_SET_NAME = 15

@@ -61,9 +61,9 @@ ENTRY(cuDeviceGetAttribute, int *value, int attribute, int device)
 	CALL_IF(check_device(device));
 	switch (attribute) {
 	case VIRTUAL_MEMORY: case DESCRIPTORS: case GPUDIRECT_WITH_CUMEM: case GPUDIRECT: case FABRIC: case HOST_CUMEM:
-	case POOLS:
+	case POOLS: case DMA_BUF:
 		return *value = 1, OK;
-	case PCI_DEVICE: case PCI_DOMAIN: case DMA_BUF: case HOST_NUMA_ID:
+	case PCI_DEVICE: case PCI_DOMAIN: case HOST_NUMA_ID:
 		return *value = 0, OK;
 	case HAS_MULTICAST: return *value = number_setting("multicast"), OK;
 	case COMPUTE_MODE: return *value = number_setting("compute-mode"), OK;

@@ -33,6 +33,8 @@ def faults(look: Look) -> Faults:
 
 def _of(look: Look, queues: unix.Queues, held: Descriptor) -> Iterator[str]:
     kind, _, name = held.link.partition(":")
+    if held.link.startswith(processes.DMABUF) and not (look.frozen or held.in_flight):
+        return  # the verbs library answers for it, and has set it aside by the time of the dump
     if held.link.startswith("/"):
         yield from named.of_descriptor(look, held)
     elif kind == "socket":

@@ -13,6 +13,8 @@ _ADDRESS = r"([0-9a-f]{32}|\d{1,5})"
 _SHAPES = {
     "fd": r"(\d{1,10})",
     "uses": _NAME + _NUMBER * 2,
+    "opened": _NAME,
+    "partition": _NAME + _NUMBER * 2,
     "gpu": r"(\d{1,10})",
     "problem": r"(.+)",
     "sent": _ADDRESS + _NUMBER * 3,

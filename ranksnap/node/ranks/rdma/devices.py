@@ -1,16 +1,22 @@
 """This node's RDMA devices, as sysfs shows them."""
 
 import ipaddress
+import re
+import socket
+from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
 from pydantic import Field
 
-from ranksnap.model.rdma import RdmaDevice
+from ranksnap.model.rdma import RdmaDevice, RdmaNeed
 from ranksnap.model.record import Record
 
 _SYSFS = Path("/sys/class/infiniband")
 _GAP = 16
 """GID tables have hundreds of slots and fill from the front, so this many empty ones end a scan."""
+FULL_MEMBER = 0x8000
+"""The bit of a partition key that is not part of the partition's name."""
 
 
 class Gid(Record):
@@ -25,6 +31,11 @@ class Gid(Record):
         address = ipaddress.IPv6Address(int(self.value, 16))
         return self.type, address.ipv4_mapped is not None, self.value.startswith("fe80")
 
+    def need(self, port: int) -> RdmaNeed:
+        _, ipv4, link_local = self.kind
+        family = "IPv4" if ipv4 else "link-local IPv6" if link_local else "IPv6"
+        return RdmaNeed(kind="gid", port=port, value=f"{self.type} over {family}")
+
 
 class Port(Record):
     number: int = Field(ge=0, lt=256)
@@ -32,12 +43,18 @@ class Port(Record):
     link_layer: str
     lid: int = Field(ge=0, lt=1 << 16)
     gids: tuple[Gid, ...]
+    ips: tuple[Gid, ...] = ()
+    """Its addresses for IP over InfiniBand, written as GIDs. Their type is their partition."""
+    partitions: dict[int, int] = Field(default_factory=dict)
+    """Keys, by index."""
 
 
 class Device(Record):
     name: str = Field(pattern=r"^[!-~]{1,63}$")
     guid: int = Field(ge=0, lt=1 << 64)
     ports: tuple[Port, ...]
+    slot: str = ""
+    """Its PCI address."""
 
 
 def _text(path: Path) -> str:
@@ -59,22 +76,49 @@ def _gids(port: Path) -> tuple[Gid, ...]:
     return tuple(found)
 
 
-def _port(path: Path) -> Port:
+def _ips(gid: Gid) -> Iterator[Gid]:
+    """An IPoIB interface's hardware address ends with its port's GUID."""
+    for name, addresses in sorted(psutil.net_if_addrs().items()):
+        netdev = _SYSFS.parent / "net" / name.partition(":")[0]
+        if _text(netdev / "address").replace(":", "")[24:] != gid.value[16:]:
+            continue
+        for address in addresses:
+            if address.family in (socket.AF_INET, socket.AF_INET6) and "%" not in address.address:
+                ip = ipaddress.IPv6Address("::ffff:" * (address.family == socket.AF_INET) + address.address)
+                yield Gid(index=0, value=ip.packed.hex(), type=_text(netdev / "pkey"), netdev=name)
+
+
+def _partitions(port: Path) -> dict[int, int]:
+    keys = {int(file.name): int(_text(file) or "0", 16) for file in port.glob("pkeys/*")}
+    return {index: key for index, key in sorted(keys.items()) if key & ~FULL_MEMBER}
+
+
+def _port(path: Path, partitions: bool) -> Port:
+    link_layer, gids = _text(path / "link_layer"), _gids(path)
     return Port(
         number=int(path.name),
         active=_text(path / "state").endswith(" ACTIVE"),
-        link_layer=_text(path / "link_layer"),
+        link_layer=link_layer,
         lid=int(_text(path / "lid") or "0", 16),
-        gids=_gids(path),
+        gids=gids,
+        ips=tuple(_ips(gids[0])) if gids and link_layer == "InfiniBand" else (),
+        partitions=_partitions(path) if partitions else {},
     )
 
 
-def scan() -> tuple[Device, ...]:
+def _slot(device: Path) -> str:
+    name = (device / "device").resolve().name
+    return name if re.fullmatch(r"[0-9a-f]+:[0-9a-f]{2}:[0-9a-f]{2}\.\d", name) else ""
+
+
+def scan(*, partitions: bool = False) -> tuple[Device, ...]:
+    """Each of a port's partition keys, of which there are over a hundred, is a question to the card."""
     return tuple(
         Device(
             name=path.name,
             guid=int(_text(path / "node_guid").replace(":", "") or "0", 16),
-            ports=tuple(map(_port, sorted(path.glob("ports/*")))),
+            ports=tuple(_port(port, partitions) for port in sorted(path.glob("ports/*"))),
+            slot=_slot(path),
         )
         for path in sorted(_SYSFS.glob("*"))
     )

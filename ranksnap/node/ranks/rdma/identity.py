@@ -5,27 +5,36 @@ see the same GIDs as its neighbours, or it could take those of another of the jo
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from ranksnap.model.errors import StepError
+from ranksnap.model.rdma import RdmaNeed
 from ranksnap.model.record import Record
 from ranksnap.node.ranks.control import Channel
-from ranksnap.node.ranks.rdma.devices import Device, Gid, Port, scan
+from ranksnap.node.ranks.rdma.devices import FULL_MEMBER, Device, Gid, Port, scan
+from ranksnap.node.ranks.rdma.pairing import pair
 
 
 class _Saved(Record):
     devices: tuple[Device, ...] = ()
     fixed: bool = False
     """Set once peers have been told of these devices."""
+    stand_ins: dict[str, Device] | None = None
+    """By the job's names. They are chosen at each restore, and before the first each device is its own."""
+    needs: dict[str, tuple[RdmaNeed, ...]] = Field(default_factory=dict)
+    lids_in_use: dict[str, tuple[int, ...]] = Field(default_factory=dict)
+    """Both as of the last survey."""
 
 
 @dataclass(frozen=True)
 class Binding:
     virtual: Device
     real: Device
+    lids_in_use: tuple[int, ...] = ()
 
     @property
     def adapter(self) -> int:
@@ -41,7 +50,8 @@ class Binding:
         for virtual, real in self.ports():
             if virtual.lid and real.lid:
                 yield str(virtual.lid), str(real.lid)
-            yield from dict.fromkeys((old.value, new.value) for old, new in pair_gids(virtual, real))
+            pairs = (*_pair_gids(virtual.gids, real.gids), *_pair_gids(virtual.ips, real.ips))
+            yield from dict.fromkeys((old.value, new.value) for old, new in pairs)
 
     def lines(self) -> Iterator[str]:
         """As the library reads them."""
@@ -49,9 +59,13 @@ class Binding:
         yield f"device {self.adapter} {names} {self.virtual.guid} {self.real.guid}\n"
         for virtual, real in self.ports():
             yield f"port {virtual.number} {virtual.lid}\n"
-            paired = {old.index: new.index for old, new in pair_gids(virtual, real)}
+            paired = {old.index: new.index for old, new in _pair_gids(virtual.gids, real.gids)}
             for gid in virtual.gids:
                 yield f"index {virtual.number} {gid.index} {gid.value} {paired.get(gid.index, 'none')}\n"
+            places = {key: index for index, key in reversed(real.partitions.items())}
+            for index, key in virtual.partitions.items():
+                place = places.get(key, places.get(key | FULL_MEMBER, "none"))
+                yield f"pkey {virtual.number} {index} {key} {place}\n"
 
 
 def virtual_addresses(device: Device) -> list[str]:
@@ -59,32 +73,16 @@ def virtual_addresses(device: Device) -> list[str]:
     return lids + [gid.value for port in device.ports for gid in port.gids]
 
 
-def pair_gids(virtual: Port, real: Port) -> Iterator[tuple[Gid, Gid]]:
+def _pair_gids(virtual: Sequence[Gid], real: Sequence[Gid]) -> Iterator[tuple[Gid, Gid]]:
     """The nth GID of a kind stands in for the nth, unless the old GID itself is still there."""
-    kept = {(gid.value, gid.type): gid for gid in real.gids}
-    wanted = {(gid.value, gid.type) for gid in virtual.gids}
-    free = [gid for gid in real.gids if (gid.value, gid.type) not in wanted]
-    for old in virtual.gids:
+    kept = {(gid.value, gid.type): gid for gid in real}
+    wanted = {(gid.value, gid.type) for gid in virtual}
+    free = [gid for gid in real if (gid.value, gid.type) not in wanted]
+    for old in virtual:
         new = kept.get((old.value, old.type)) or next((gid for gid in free if gid.kind == old.kind), None)
         if new:
             free = [gid for gid in free if gid is not new]
             yield old, new
-
-
-def bind(virtual: Sequence[Device], real: Sequence[Device]) -> list[Binding]:
-    """Pairs devices by name, and the rest in order. One with no counterpart is left out."""
-
-    def fits(old: Device, new: Device) -> bool:
-        offered = {(port.number, port.link_layer) for port in new.ports if port.active}
-        return all((port.number, port.link_layer) in offered for port in old.ports if port.active)
-
-    chosen = {old.name: new for old in virtual for new in real if old.name == new.name and fits(old, new)}
-    # Devices that were up choose first: one that was down fits anything.
-    for old in sorted(virtual, key=lambda device: not any(port.active for port in device.ports)):
-        spare = next((new for new in real if new not in chosen.values() and fits(old, new)), None)
-        if spare:
-            chosen.setdefault(old.name, spare)
-    return [Binding(old, chosen[old.name]) for old in virtual if old.name in chosen]
 
 
 class Identity:
@@ -92,6 +90,8 @@ class Identity:
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
+        self._changing = threading.Lock()
+        """A survey may come beside any step."""
 
     def _load(self) -> _Saved:
         data = self._channel.read("identity")
@@ -100,19 +100,38 @@ class Identity:
         except ValidationError:
             raise StepError("the job has damaged verbs.identity in its control folder") from None
 
-    def _save(self, saved: _Saved) -> None:
-        if saved.devices:
-            self._channel.write("identity", saved.model_dump_json().encode())
+    def _change(self, saved: _Saved, **fields: object) -> None:
+        if (changed := saved.replace(**fields)).devices and changed != saved:
+            self._channel.write("identity", changed.model_dump_json().encode())
 
     def record(self) -> None:
         """Until the job has moved, it sees the node's devices as they are."""
-        if not self._load().fixed:
-            self._save(_Saved(devices=scan()))
+        here = {device.name: device for device in scan(partitions=True)}
+        with self._changing:
+            if (saved := self._load()).fixed:
+                fresh = {b.virtual.name: here.get(b.real.name, b.real) for b in _bindings(saved)}
+                self._change(saved, stand_ins=fresh)
+            else:
+                self._change(saved, devices=tuple(here.values()))
+
+    def note_use(
+        self, needs: Mapping[str, tuple[RdmaNeed, ...]], lids: Mapping[str, tuple[int, ...]]
+    ) -> None:
+        with self._changing:
+            self._change(self._load(), needs=dict(needs), lids_in_use=dict(lids))
+
+    def settle(self) -> None:
+        """For a job that has just been restored here."""
+        here = scan(partitions=True)
+        with self._changing:
+            saved = self._load()
+            self._change(saved, fixed=True, stand_ins=pair(saved.devices, here, saved.needs))
 
     def publish(self) -> None:
         """Fixes the identity, and tells the libraries which real devices stand in for it here."""
-        if devices := self.devices():
-            self._save(_Saved(devices=devices, fixed=True))
+        with self._changing:
+            self._change(saved := self._load(), fixed=True)
+        if devices := saved.devices:
             bindings = self.bindings()
             lines = [line for binding in bindings for line in binding.lines()]
             bound = {binding.virtual.name for binding in bindings}
@@ -125,5 +144,13 @@ class Identity:
 
     def bindings(self) -> list[Binding]:
         saved = self._load()
-        real = scan()
-        return bind(saved.devices if saved.fixed else real, real)
+        return _bindings(saved if saved.devices else _Saved(devices=scan()))
+
+
+def _bindings(saved: _Saved) -> list[Binding]:
+    real = {old.name: old for old in saved.devices} if saved.stand_ins is None else saved.stand_ins
+    return [
+        Binding(old, real[old.name], saved.lids_in_use.get(old.name, ()))
+        for old in saved.devices
+        if old.name in real
+    ]

@@ -9,40 +9,42 @@ from pathlib import Path
 
 from ranksnap.model.errors import NotQuiet, StepError
 from ranksnap.model.process import Process
-from ranksnap.model.rdma import AdapterIds, DrainReport, IdTable, RdmaDevice, RdmaUse
+from ranksnap.model.rdma import AdapterIds, DrainReport, IdTable, RdmaUse, shared_lids
 from ranksnap.model.steps import KeyRound, KeyStanding
-from ranksnap.node.linux.processes import descriptors
+from ranksnap.node.linux.processes import DMABUF, descriptors
 from ranksnap.node.ranks.control import Answer, Channel, printable
 from ranksnap.node.ranks.rdma.answers import rows
-from ranksnap.node.ranks.rdma.devices import describe
 from ranksnap.node.ranks.rdma.identity import Identity, virtual_addresses
 from ranksnap.node.ranks.rdma.packing import pack, unpack
+from ranksnap.node.ranks.rdma.use import Use
 
 _SURVEYS = 8
 _ANSWER_SECONDS = 20.0
 """For a request that waits on nothing, and on top of the time that a request is given to wait."""
 _WORK_SECONDS = 300.0
 """For registering a rank's memory or making its connections."""
-_GPU_DRIVER = Path("/sys/module/nvidia")
-_PEER_MEMORY = ("nvidia_peermem", "nv_peer_mem")
-_NO_GPUDIRECT = (
-    "nvidia_peermem is not loaded and ranksnap cannot carry dma-buf, so this job's GPU traffic goes "
-    "through host memory. Load the module to use GPUDirect."
-)
-
-
-def _lacks_peer_memory() -> bool:
-    return _GPU_DRIVER.exists() and not any((_GPU_DRIVER.parent / name).exists() for name in _PEER_MEMORY)
 
 
 def _device_files(process: Process) -> set[tuple[int, str]]:
-    return {(fd, path) for fd, path in descriptors(process.pid) if path.startswith("/dev/infiniband/")}
+    found = descriptors(process.pid)
+    return {(fd, path) for fd, path in found if path.startswith(("/dev/infiniband/", DMABUF))}
+
+
+def _shared_real_lid(tables: Sequence[IdTable]) -> str | None:
+    ports = (
+        (f"the port for the job's LID {virtual}", int(real))
+        for table in tables
+        for ids in table.adapters
+        for virtual, real in ids.addresses
+        if virtual in map(str, ids.lids_in_use)
+    )
+    return next(shared_lids(ports), None)
 
 
 def _table_lines(tables: Sequence[IdTable]) -> Iterator[str]:
     # Separate fabrics may use the same LIDs. The last line counts, so devices in use go last.
     adapters = (ids for table in tables for ids in table.adapters)
-    for ids in sorted(adapters, key=lambda ids: bool(ids.qps or ids.keys)):
+    for ids in sorted(adapters, key=lambda ids: (bool(ids.lids_in_use), bool(ids.qps or ids.keys))):
         yield f"adapter {ids.adapter}\n"
         yield from (f"address {virtual} {real}\n" for virtual, real in ids.addresses)
         for kind, packed in (("qp", ids.qps), ("key", ids.keys), ("rendezvous", ids.rendezvous)):
@@ -52,9 +54,17 @@ def _table_lines(tables: Sequence[IdTable]) -> Iterator[str]:
 class Verbs:
     """Every call may be repeated. What a restore needs is in the job, and so in its checkpoint."""
 
-    def __init__(self, control: Path, changed: Callable[[], None] = lambda: None) -> None:
-        """`changed` is called when `awaiting_keys` has."""
+    def __init__(
+        self,
+        control: Path,
+        changed: Callable[[], None] = lambda: None,
+        wake_gpus: Callable[[Sequence[Process]], None] = lambda _: None,
+    ) -> None:
+        """`changed` is called when `awaiting_keys` has. After `wake_gpus`, those ranks may call CUDA."""
         self._changed = changed
+        self._wake_gpus = wake_gpus
+        self._restored = False
+        """From a rebuild until the release."""
         self._channel = Channel(control, "verbs", _ANSWER_SECONDS)
         self._identity = Identity(self._channel)
         self._turn = threading.Lock()
@@ -72,18 +82,14 @@ class Verbs:
         """What the running job uses, and what of that cannot be carried."""
         self._identity.record()
         answers, problems = self._inspect(processes)
-        used = {(name, port, index) for _, name, (port, index) in rows(answers, "uses")}
-        devices: dict[tuple[str, int], RdmaDevice] = {}
-        for binding in self._identity.bindings() if used else ():
-            for _, port in binding.ports():
-                indexes = [i for name, p, i in used if (name, p) == (binding.virtual.name, port.number)]
-                if indexes:
-                    devices[binding.real.name, port.number] = describe(binding.real, port, min(indexes))
+        use = Use(answers, self._identity.bindings())
+        self._identity.note_use(use.needs, use.lids_by_device)
         return RdmaUse(
-            devices=tuple(devices.values()),
+            devices=tuple(use.devices),
             problems=tuple(problems),
-            warnings=(_NO_GPUDIRECT,) if devices and _lacks_peer_memory() else (),
             gpu_memory=any(rows(answers, "gpu")),
+            needs=use.needs,
+            lids=use.lids,
         )
 
     def drain(self, processes: Sequence[Process], timeout: float) -> DrainReport:
@@ -105,6 +111,7 @@ class Verbs:
     def seal(self, processes: Sequence[Process], reports: Sequence[DrainReport], timeout: float) -> None:
         """Waits for all that peers have sent, and then cuts the ranks off from the device."""
         names = {a: device.name for device in self._identity.devices() for a in virtual_addresses(device)}
+        names |= {str(lid): b.virtual.name for b in self._identity.bindings() for lid in b.lids_in_use}
         lines = [
             f"expect {names[address]} {qp} {peer} {count}\n"
             for report in reports
@@ -129,18 +136,27 @@ class Verbs:
 
     def register_gpu_memory(self, processes: Sequence[Process]) -> IdTable:
         """The undo of `deregister_gpu_memory`, once the memory is back on the GPU."""
-        answers = self._channel.ask(processes, "register", timeout=_WORK_SECONDS)
-        return self._table(answers)
+        return self._table(self._ask_to_register(processes, "register"))
+
+    def _ask_to_register(self, processes: Sequence[Process], verb: str) -> list[Answer]:
+        """A dma-buf is made again by the driver, and a call would crash a rank that is off its GPU."""
+        pending = self._channel.ask(processes, "pending")
+        self._wake_gpus([answer.process for answer in pending if "exports" in answer.body.split()])
+        return self._channel.ask(processes, verb, timeout=_WORK_SECONDS)
 
     def rebuild(self, processes: Sequence[Process]) -> IdTable:
         """Makes new objects, on this node's devices, for ranks that CRIU has just restored."""
         self.hold()
+        self._restored = True
+        self._identity.settle()
         self._identity.publish()
-        adapters = self._table(self._channel.ask(processes, "rebuild", timeout=_WORK_SECONDS)).adapters
+        adapters = self._table(self._ask_to_register(processes, "rebuild")).adapters
         return IdTable(adapters=adapters, changed=bool(adapters))
 
     def connect(self, processes: Sequence[Process], tables: Sequence[IdTable]) -> None:
         """Tells the ranks every node's real ids. All nodes must run it at the same time."""
+        if self._restored and (shared := _shared_real_lid(tables)):
+            raise StepError(f"on these nodes, {shared}. Choose nodes whose ports have different LIDs")
         if any(table.changed for table in tables):
             self._publish(tables)
         self._channel.ask(processes, "connect", timeout=_WORK_SECONDS)
@@ -157,7 +173,7 @@ class Verbs:
                 # Keys have changed and no `connect` came. The ranks of this node can still be told.
                 self._publish([self.register_gpu_memory(processes)], keep_others=True)
                 body = "reload\n"
-        self._held = False
+        self._held = self._restored = False
 
     def exchange_keys(self, processes: Sequence[Process], order: KeyRound) -> KeyStanding:
         """One round of `workflows/key_exchange.py`. Unlike the steps, it may come at any time."""
@@ -192,7 +208,13 @@ class Verbs:
         answers = self._channel.ask(processes, "survey")
         problems = [f"{process} {printable(text)}" for process, text, _ in rows(answers, "problem")]
         for process, files in before.items():
-            if paths := self._unclaimed(process, files, answers):
+            unclaimed = self._unclaimed(process, files, answers)
+            if any(path.startswith(DMABUF) for path in unclaimed):
+                problems.append(
+                    f"{process} has a dma-buf open, which is carried only in a process that got it from CUDA "
+                    "and uses RDMA. Close it once it is registered."
+                )
+            if paths := [path for path in unclaimed if not path.startswith(DMABUF)]:
                 problems.append(
                     f"{process} opened {printable(', '.join(paths))} behind the back of ranksnap's verbs "
                     "library. Link libibverbs dynamically, keep LD_PRELOAD, and do not use RTLD_DEEPBIND."
@@ -221,6 +243,7 @@ class Verbs:
                 qps=pack(found["qp", binding.virtual.name]),
                 keys=pack(found["key", binding.virtual.name]),
                 rendezvous=pack(found["rendezvous", binding.virtual.name]),
+                lids_in_use=binding.lids_in_use,
             )
             for binding in self._identity.bindings()
         )
