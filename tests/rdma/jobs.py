@@ -19,6 +19,7 @@ _BUILDS = {
     "sequence": ["sequence.c", "-libverbs"],
     "like_nccl": ["like_nccl.c"],
     "cm_echo": ["cm_echo.c", "-libverbs", "-lrdmacm"],
+    "cm_anew": ["cm_anew.c", "-libverbs", "-lrdmacm"],
     "misfit": ["misfit.c", "-libverbs"],
     "pace.so": ["pace.c", "-shared", "-fPIC"],
     "libcuda.so.1": ["fake_cuda.c", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"],
@@ -42,11 +43,11 @@ def install_programs(lab):
         subprocess.run([*compiler, *arguments], cwd=_SOURCES, check=True)
     for script in ("steps.sh", "open_ucx.py"):
         shutil.copy(_SOURCES / script, folder)
-    _on_both(lab, f"rm -rf /opt/programs; cp -a {shlex.quote(str(folder))} /opt")
+    on_both(lab, f"rm -rf /opt/programs; cp -a {shlex.quote(str(folder))} /opt")
     return "/opt/programs"
 
 
-def _on_both(lab, script):
+def on_both(lab, script):
     with ThreadPoolExecutor(2) as pool:
         return list(pool.map(lambda node: lab.exec(node, "sh", "-c", script).stdout, ("n1", "n2")))
 
@@ -119,7 +120,7 @@ class Job:
             self.lab.ranksnap("kill", self.name, check=False)
 
     def on_both(self, script):
-        return _on_both(self.lab, script)
+        return on_both(self.lab, script)
 
     def log(self):
         log = "".join(node.text for node in self._api.logs(self.name))
@@ -177,6 +178,9 @@ class Job:
 
     def restore(self, *options):
         return self.lab.ranksnap("restore", self.name, *options, "--json").json
+
+    def connect_again(self):
+        Path(f"{self._finish}.again").touch()
 
     def finish_early(self, name):
         """For a command that was given a file of its own to wait for, $FINISH.NAME."""
