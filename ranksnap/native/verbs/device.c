@@ -1,6 +1,11 @@
 #include "device.h"
 
+#include <fcntl.h>
+#include <stdio.h>
+#include <unistd.h>
+
 #include "gate.h"
+#include "loaded.h"
 #include "real.h"
 
 static struct list devices = LIST_INIT(devices);
@@ -126,9 +131,59 @@ static int adopt(struct ibv_device *real)
 	return 0;
 }
 
+/* libibverbs takes a device with the numbers of one that it knows for that one, on whichever node. */
+static bool has_stale_name(const struct ibv_device *real)
+{
+	char path[2 * IBV_SYSFS_PATH_MAX], name[IBV_SYSFS_NAME_MAX + 1] = "";
+	bool stale;
+	int fd;
+
+	snprintf(path, sizeof(path), "/sys/class/infiniband_verbs/%s/ibdev", real->dev_name);
+	if ((fd = open(path, O_RDONLY | O_CLOEXEC)) < 0)
+		return false;
+	stale = read(fd, name, sizeof(name) - 1) > 0 && (name[strcspn(name, "\n")] = 0, strcmp(name, real->name));
+	close(fd);
+	return stale;
+}
+
+static int find_nothing(void)
+{
+	errno = ENOENT;
+	return -1;
+}
+
+/* It forgets a device only once it has made a list while that device's file was missing. */
+static void make_libibverbs_forget(void)
+{
+	static const char *const names[] = { "stat", "stat64", "__xstat", "__xstat64" };
+	void *usual[sizeof(names) / sizeof(*names)];
+	struct ibv_device **none;
+
+	for (size_t i = 0; i < sizeof(names) / sizeof(*names); i++)
+		usual[i] = swap_import("libibverbs.so.1", names[i], find_nothing);
+	if ((none = REAL(ibv_get_device_list)(NULL)))
+		REAL(ibv_free_device_list)(none);
+	for (size_t i = 0; i < sizeof(names) / sizeof(*names); i++)
+		if (usual[i])
+			swap_import("libibverbs.so.1", names[i], usual[i]);
+}
+
+static struct ibv_device **list_real_devices(void)
+{
+	struct ibv_device **list = REAL(ibv_get_device_list)(NULL);
+
+	for (struct ibv_device **real = list; aliases() && real && *real; real++)
+		if (has_stale_name(*real)) {
+			REAL(ibv_free_device_list)(list);
+			make_libibverbs_forget();
+			return REAL(ibv_get_device_list)(NULL);
+		}
+	return list;
+}
+
 int devices_refresh(void)
 {
-	struct ibv_device **fresh = REAL(ibv_get_device_list)(NULL);
+	struct ibv_device **fresh = list_real_devices();
 	int error = 0;
 
 	if (!fresh)
