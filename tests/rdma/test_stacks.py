@@ -53,5 +53,7 @@ def test_rdma_cm_binds_resolves_and_connects_by_the_first_addresses_after_each_s
             job.restore(*SWAPPED)
             job.wait_for_progress(2)
             job.wait_for_progress(2)  # the first count may be of a round that began before the stop
-            job.connect_again()
+        job.connect_again()  # not sooner: on its first nodes, a job's own path is taken as it is
+        job.wait_for_progress(2)
+        job.wait_for_progress(2)
         job.finish()
