@@ -111,9 +111,8 @@ def test_a_tcp_link_that_is_halved_in_one_direction_is_degraded(new_cluster):
     assert bandwidth["probe"]["verdict"] == "degraded", bandwidth
 
 
-@pytest.mark.full
 @pytest.mark.timeout(900)
-def test_a_halved_rdma_link_is_degraded(rdma_lab):
+def test_an_rdma_link_is_comparable_until_it_is_halved(rdma_lab):
     bench = "stdbuf -oL ib_write_bw -x 1 --qp-timeout 20 --tx-depth 8 --run_infinitely -D 1000"
     commands = {"n1": bench.split(), "n2": ["sh", "-c", f"until {bench} n1; do sleep 0.5; done"]}
     with slowed(rdma_lab, "20mbit"), running(rdma_lab, "slow-rdma", commands, "BW average"):
