@@ -197,6 +197,38 @@ def test_where_the_job_went_on_its_scratch_files_go_back_and_its_log_does_not(la
     assert {file.read_text() for file in kept.iterdir()} == {"first\nsecond\n", "second"}
 
 
+NAMESAKES = """
+import os, sys, time
+from pathlib import Path
+me, log, found = sys.argv[1], open("/tmp/namesake.log", "a"), open("/tmp/namesake.found", "r+")
+print(me, end="", file=found, flush=True)
+Path("/tmp/namesake.made").write_text(me)
+for turn in range(3):
+    Path(f"{me}.{turn}").touch()
+    while not Path(f"go.{turn}").exists():
+        time.sleep(0.02)
+    print(me, [Path("/tmp/namesake" + name).read_text() for name in (".made", ".found", ".log")])
+    if (me, turn) == ("b", 1):
+        print("of b", end="", file=log, flush=True)
+"""
+
+
+def test_nodes_that_swap_twice_each_keep_their_own_file_of_one_name_and_hear_nothing_of_it(lab, new_job):
+    job, parts = new_job(), {"n1": "a", "n2": "b"}
+    for node in parts:
+        on(lab, node, "/tmp/namesake.found").touch()
+    commands = {node: ["python3", "-c", NAMESAKES, me] for node, me in parts.items()}
+    lab.start(job.name, commands, cwd=job.folder)
+    for number in range(3):
+        wait_until(lambda number=number: len(list(job.folder.glob(f"[ab].{number}"))) == 2)
+        if number:
+            assert not job.do("migrate", node_map={"n1": "n2", "n2": "n1"}).warnings
+        (job.folder / f"go.{number}").touch()
+    assert job.exit_codes() == [0, 0]
+    a, b, b_later = "a ['a', 'a', '']", "b ['b', 'b', '']", "b ['b', 'b', 'of b']"
+    assert sorted(job.output().splitlines()) == [a, a, a, b, b, b_later]
+
+
 def test_a_target_with_others_files_in_the_way_is_refused_and_so_is_a_job_past_the_limit(lab, new_job):
     before = f"""
         from pathlib import Path

@@ -38,6 +38,8 @@ class SavedFiles(Record):
     """The temporary ones. These and `working` are in hexadecimal."""
     working: str
     part: str
+    at: int | None = None
+    """A moment of the pause, in nanoseconds by the wall clock."""
 
 
 class Archive(ExitStack):

@@ -124,7 +124,7 @@ class Homecoming:
             return Plan.KEEP
         if self._is_alike(file, found, may_grow=went_on and file.role in _MAY_GROW):
             return Plan.KEEP
-        is_output = file.carried == "used" or (file.working and went_on)
+        is_output = went_on and (file.carried == "used" or file.working)
         if is_output and now.st_mtime_ns > file.modified and not is_private(self._root, found):
             self._check.compare(file, found)
             return Plan.LEAVE

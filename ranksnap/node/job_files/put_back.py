@@ -36,6 +36,7 @@ class PutBack:
         self._archive = archive
         self._entries = {entry.file.name: entry for entry in saved.carried}
         self._tops = [os.fsdecode(bytes.fromhex(folder)) for folder in saved.folders]
+        self._saved_at = saved.at
         self._aside = f"ranksnap-replaced-{operation}"
         files = [entry.file for entry in saved.carried]
         self.homecoming = Homecoming(check, creations.stamp.job, files, saved.part, self._begins)
@@ -90,6 +91,19 @@ class PutBack:
                 afterwards.callback(self._finish_folder, file, plan)
             elif plan is Plan.KEEP:
                 self._set_mode(path, file.mode or 0)
+                self._take_over(path, file)
+
+    def _take_over(self, path: str, file: OpenFile) -> None:
+        """A namesake that was alike is this part's from now on, or its first owner would take it back."""
+        with self._root.find(path) as found:
+            if self._is_namesake(file, found):
+                stamps.replace(found.fd, self._creations.stamp._replace(made=file.carried == "made"))
+
+    def _is_namesake(self, file: OpenFile, found: Found) -> bool:
+        """Whether another of the job's parts left it here, as after a swap."""
+        own, stamp = self._creations.stamp, stamps.read(found.fd)
+        theirs = stamp is not None and stamp.is_of_job(own) and stamp.part != own.part
+        return theirs and found.identity != file.identity
 
     def _plan(self, path: str, file: OpenFile) -> Plan:
         try:
@@ -181,7 +195,8 @@ class PutBack:
     def _set_aside(self, folder: Found, path: str, file: OpenFile) -> None:
         """Contents that are newer than the checkpoint exist nowhere else, so they are kept."""
         with self._root.find(path) as found:
-            if not stat.S_ISREG(found.stat.st_mode) or found.stat.st_mtime_ns < file.modified:
+            saved = self._saved_at if self._saved_at and self._is_namesake(file, found) else file.modified
+            if not stat.S_ISREG(found.stat.st_mode) or found.stat.st_mtime_ns < saved:
                 return
         top = max((top for top in self._tops if is_within(path, [top])), key=len)
         with self._root.find(top) as above, self._root.as_user():

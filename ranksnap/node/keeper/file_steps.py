@@ -1,6 +1,7 @@
 """What a job's start, a checkpoint and a restore do about its files."""
 
 import os
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -103,6 +104,7 @@ class Saving(ExitStack):
                 folders=tuple(os.fsencode(folder).hex() for folder in creations.folders),
                 working=os.fsencode(creations.working).hex(),
                 part=creations.stamp.part,
+                at=time.time_ns(),
             )
             self._archive.write_index(saved)
         except OSError as error:

@@ -33,8 +33,13 @@ def read(fd: int) -> Stamp | None:
 
 def put(fd: int, stamp: Stamp) -> None:
     """A file that has the job's stamp is left as it is, since a new one would change its ctime."""
-    found, old = os.fstat(fd), read(fd)
-    if stamp.uid in (0, found.st_uid) and not (old and old.is_of_job(stamp) and old.made >= stamp.made):
+    if not ((old := read(fd)) and old.is_of_job(stamp) and old.made >= stamp.made):
+        replace(fd, stamp)
+
+
+def replace(fd: int, stamp: Stamp) -> None:
+    found = os.fstat(fd)
+    if stamp.uid in (0, found.st_uid):
         with suppress(OSError):  # without it, a restore refuses the file rather than replace it
             os.setxattr(
                 f"/proc/self/fd/{fd}", _ATTRIBUTE, " ".join(map(str, (*stamp, found.st_ino))).encode()
