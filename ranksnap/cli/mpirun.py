@@ -29,8 +29,12 @@ _FLAGS = re.compile(
 )
 """mpirun's options that take no value. Those that end in `mca` take two, and the rest one."""
 _LOCAL = ("localhost", "127.0.0.1")
-_SESSION_FOLDER = "PRTE_MCA_prte_tmpdir_base"
-"""Open MPI's daemons and ranks map files there, and the job's /dev/shm moves with it."""
+_OPEN_MPI_DEFAULTS = {
+    # The daemons and ranks map files in their session folder, and the job's /dev/shm moves with it.
+    "PRTE_MCA_prte_tmpdir_base": "/dev/shm",
+    # Its other way asks the kernel for a route from the address and the interface that it had at the start.
+    "OMPI_MCA_reachable": "weighted",
+}
 
 
 def mpirun(
@@ -69,7 +73,7 @@ def _for_open_mpi() -> dict[str, str]:
         "PRTE_MCA_plm_ssh_agent": f"{sys.executable} -m {__name__}",
         "PRTE_MCA_plm_ssh_no_tree_spawn": "1",
         "PRTE_MCA_prte_keep_fqdn_hostnames": "1",
-        _SESSION_FOLDER: os.environ.get(_SESSION_FOLDER, "/dev/shm"),
+        **{name: os.environ.get(name, value) for name, value in _OPEN_MPI_DEFAULTS.items()},
     }
 
 
