@@ -1,3 +1,4 @@
+import asyncio
 import json
 import re
 import subprocess
@@ -7,6 +8,9 @@ import httpx
 import pytest
 import yaml
 
+from ranksnap.ledger import Ledger
+from ranksnap.model.bandwidth import Bandwidth
+from ranksnap.model.events import BandwidthMeasured, NewEvent
 from tests.cluster import wait_until
 from tests.debian import unpacked
 from tests.observability.conftest import CALLER_SPAN, CALLER_TRACE
@@ -69,7 +73,16 @@ def test_logs_are_json_with_trace_ids(seen):
         assert any(x.get("trace_id") == seen.failed["trace_id"] and "criu" in x["message"] for x in lines)
 
 
+async def record_a_verdict(database):
+    """The lab's own readings are too brief to be sure of one, and a job without one has no ratio."""
+    ledger = Ledger(database)
+    measured = BandwidthMeasured(bandwidth=Bandwidth(ratio=1, verdict="comparable"))
+    await ledger.append([NewEvent.now("train", measured, "admin")])
+    await ledger.close()
+
+
 def test_every_metric_that_the_alerts_the_dashboard_and_the_manual_name_exists(seen):
+    asyncio.run(record_a_verdict(seen.lab.services.start("postgres").database))
     headers = {"Authorization": f"Bearer {seen.lab.state['token']}"}
     text = httpx.get(f"{seen.lab.state['api']}/metrics", headers=headers, trust_env=False).text
     promtool("check", "metrics", stdin=text)
