@@ -1,12 +1,20 @@
-"""A job whose two nodes have been swapped, beside one that has not moved. The two take turns."""
+"""A job whose two nodes have been swapped, beside one that was restored in place. The two take turns.
 
+All runs on one processor, since waking another varies by more than translation could cost.
+"""
+
+import os
 import statistics
 import tempfile
+from contextlib import contextmanager
 
+from ranksnap.node.linux import cgroups
+from ranksnap.node.network import perch
 from tests.cluster import BRIEF_READINGS, Cluster
 from tests.network.obedient import Obedient
 
-TURNS = 15
+TURNS = 41
+_ONE_PROCESSOR = "import os\nos.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
 _SERVER = """
     def echo(connection):
         with connection:
@@ -37,12 +45,28 @@ _CLIENT = """
 """
 
 
+@contextmanager
+def _outside_the_root_cgroup():
+    """There only the moved job would get a cgroup, and pay for the accounting that any cgroup brings."""
+    before, seat = list(map(str, cgroups.folders(os.getpid()))), perch.find(())
+    cgroups.join(os.getpid(), [str(seat.folder)])
+    try:
+        yield
+    finally:
+        cgroups.join(os.getpid(), before)
+        seat.leave()
+
+
 def measure(_repeats):
-    with tempfile.TemporaryDirectory() as home:
+    with _outside_the_root_cgroup(), tempfile.TemporaryDirectory() as home:
         lab = Cluster(home, **BRIEF_READINGS)
         try:
             jobs = {"unmoved": Obedient(lab.up()).start("n1", "n2"), "moved": Obedient(lab).start("n1", "n2")}
+            for member in (member for job in jobs.values() for member in job.members):
+                member(_ONE_PROCESSOR)
             ports = {name: job.members[0](_SERVER) for name, job in jobs.items()}
+            jobs["unmoved"].do("checkpoint", stop=True)
+            jobs["unmoved"].do("restore")
             jobs["moved"].move(n1="n2", n2="n1")
             readings = {name: [] for name in jobs}
             for job in jobs.values():
