@@ -20,6 +20,8 @@ from ranksnap.lab.agent import RANKSNAP
 
 _WAIT_SECONDS = 180
 _WRITE_BW = ("stdbuf", "-oL", "ib_write_bw", "-x", "1", "-t", "16", "--run_infinitely", "-D", "2")
+_COUNT_ROW = r"^\d+ messages, at 10.77.0.2$"
+_PORT = "7400"
 _RESULT_ROW = r"^ *65536 +[1-9].*$"
 
 
@@ -37,9 +39,11 @@ class Demo:
         job = ("python3", str(script), str(self._share))
         self._start("counter", "n1", job)
         self._start("counter", "n2", (*job, "n1"))
-        self._await_log("counter", r"^\d+ messages, at 10.77.0.2$")
+        self._await_log("counter", _COUNT_ROW)
         self.show("migrate", "counter", "--map", "n1=n3,n2=n4")
-        self._await_log("counter", r"^\d+ messages, at 10.77.0.4$")
+        self._await_log("counter", _COUNT_ROW, count=len(self._find("counter", _COUNT_ROW)) + 1)
+        print("The job still sees its first address. These are the real ones:", flush=True)
+        self.show("lab", "exec", "n4", "--", "ss", "-Htn", "dport", _PORT)
         (self._share / "stop").touch()
         self._await_log("counter", r"^done: .*$", count=2)
 

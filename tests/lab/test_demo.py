@@ -21,7 +21,7 @@ def demo(*options):
 @pytest.mark.full
 def test_the_quick_demo_moves_a_tcp_job():
     output = demo("--quick")
-    assert "at 10.77.0.4" in output and "messages arrived once, and in order" in output
+    assert "10.77.0.3:7400" in output and "messages arrived once, and in order" in output
     assert "ib_write_bw" not in output
 
 
