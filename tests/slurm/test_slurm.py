@@ -1,168 +1,161 @@
-"""A job of an ordinary user under Debian's Slurm, with a `slurmd` on each of two lab nodes."""
+"""Jobs of an ordinary user under Debian's Slurm."""
 
-import os
-import re
-import secrets
+import json
 import shutil
-import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
 
-from ranksnap.lab.daemon import Daemon
 from ranksnap.toolchain import apt
-from ranksnap.toolchain.commands import SYSTEM_PATH
 from tests.cluster import wait_until
+from tests.containers.test_user_namespace import ENROOT, unpack
 from tests.exchange import api
+from tests.fakes import gpu_files
+from tests.fakes.gpu import GPUS, FakeGpu
+from tests.gpu.ranks import JOBS, Progress
+from tests.slurm.cluster import NOBODY, WITH_CGROUPS, Slurm
 
-SCRIPT = Path(__file__).parents[2] / "infra/slurm/preemptible.sbatch"
-NOBODY = 65534
-CONFIGURATION = """
-ClusterName=lab
-SlurmctldHost=n3
-SlurmUser=root
-AuthInfo=socket={home}/munge.sock,cred_expire=6
-StateSaveLocation={home}/state
-SlurmdSpoolDir={home}/spool-%n
-SlurmctldPidFile={home}/slurmctld.pid
-SlurmdPidFile={home}/slurmd-%n.pid
-MailProg=/bin/true
-MpiDefault=none
-ProctrackType=proctrack/linuxproc
-SelectType=select/linear
-SchedulerParameters=sched_interval=1,batch_sched_delay=0,sched_min_interval=0
-SlurmdParameters=config_overrides
-FirstJobId={first}
-PreemptType=preempt/partition_prio
-PreemptMode=REQUEUE
-NodeName=n[1-2] CPUs=1
-PartitionName=low Nodes=ALL Default=YES PriorityTier=1 GraceTime=120
-PartitionName=high Nodes=ALL PriorityTier=2
-"""
+pytestmark = pytest.mark.full
 COUNTER = """
 i=$SLURM_NODEID; echo start >> starts.$i; n=0; sum=0
-until [ -e end ]; do n=$((n + 1)); sum=$((sum + n)); echo $n >> steps.$i; sleep 0.2; done
+until [ -e end ]; do
+    n=$((n + 1)); sum=$((sum + n)); cat /proc/$$/cgroup > draft.$i; mv draft.$i cgroups.$i
+    echo $n >> steps.$i; sleep 0.2
+done
 echo "node $i of $(id -u): $n steps, which sum to $sum"; exit 7
 """
 
 
-class Slurm:
-    def __init__(self, lab, home, portable):
-        self.home, self.work = home, home / "work"
-        self._holders = {node["name"]: node["pid"] for node in lab.state["nodes"]}
-        self._sockets = {node: lab.home / "nodes" / node / "socket" for node in ("n1", "n2")}
-        self._daemons = []
-        self._env = {
-            "PATH": f"{portable}/bin:{SYSTEM_PATH}",
-            "SLURM_CONF": str(home / "slurm.conf"),
-            "RANKSNAP_NODE_DIR": str(home / "agent"),
-            "RANKSNAP_CONFIG": os.devnull,
-        }
-
-    def start(self):
-        home = self.home
-        home.chmod(0o755)
-        for name in ("work", "agent", "state"):
-            (home / name).mkdir()
-        os.chown(self.work, NOBODY, NOBODY)
-        shutil.copy(SCRIPT, home)
-        first = secrets.randbelow(10**7) + 1  # since the lab's ledger outlives this cluster
-        (home / "slurm.conf").write_text(CONFIGURATION.format(home=home, first=first))
-        (home / "cgroup.conf").write_text("CgroupPlugin=disabled\n" if self._major() >= 25 else "")
-        (home / "munge.key").write_bytes(secrets.token_bytes(128))
-        (home / "munge.key").chmod(0o600)
-        files = {"socket": "sock", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
-        self._daemon("n3", "munged", "-F", "-f", *(f"--{k}={home}/munge.{v}" for k, v in files.items()))
-        wait_until((home / "munge.sock").exists, "munged")
-        self._daemon("n3", "slurmctld", "-D", "-s")
-        for node, socket in self._sockets.items():
-            # The lab's home is closed to other users.
-            script = f'mount --bind "$0" {home}/agent; exec slurmd -D -s'
-            self._daemon(node, "unshare", "--mount", "sh", "-ec", script, socket)
-        wait_until(lambda: self.call("sinfo", "-hplow", "-o%D %t", check=False) == "2 idle", "the nodes")
-
-    def _major(self):
-        return int(re.search(r"\d+", subprocess.getoutput("dpkg-query -Wf '${Version}' slurmd"))[0])
-
-    def _on(self, node):
-        return ["nsenter", f"--target={self._holders[node]}", "--net", "--mount", "--uts"]
-
-    def _daemon(self, node, *command):
-        self._daemons.append(Daemon(self.home, f"{node}-{command[0]}"))
-        self._daemons[-1].start([*self._on(node), *command], self._env)
-
-    def call(self, *command, user=0, check=True):
-        argv = [*self._on("n3"), f"--setuid={user}", f"--setgid={user}", "env", "-C", self.work, *command]
-        done = subprocess.run(
-            list(map(str, argv)), env=self._env, capture_output=True, text=True, timeout=120
-        )
-        assert not check or done.returncode == 0, done.stderr
-        return done.stdout.strip()
-
-    def job(self, id):
-        return dict(re.findall(r"(\w+)=(\S*)", self.call("scontrol", "show", "job", id)))
-
-    def steps(self, node):
-        return (
-            list(map(int, log.read_text().split())) if (log := self.work / f"steps.{node}").exists() else []
-        )
-
-    def advance(self):
-        before = [len(self.steps(node)) for node in (0, 1)]
-        wait_until(lambda: all(len(self.steps(node)) > before[node] for node in (0, 1)), "steps", 180)
-
-    def stop(self):
-        (self.work / "end").touch()
-        self.call("scancel", "--partition=low", check=False)
-        for daemon in reversed(self._daemons):
-            daemon.stop()
-            print(daemon.name, daemon.log.read_text()[-3000:])
-        print(*(file.read_text() for file in self.work.glob("*.out")))
+@pytest.fixture
+def home():
+    with tempfile.TemporaryDirectory(prefix="ranksnap-slurm-") as folder:
+        yield Path(folder)
 
 
 @pytest.fixture
-def slurm(lab, portable):
-    apt.install(["slurmctld", "slurmd", "slurm-client", "munge"], print)
-    with tempfile.TemporaryDirectory(prefix="ranksnap-slurm-") as home:
-        slurm = Slurm(lab, Path(home), portable)
-        try:
-            slurm.start()
-            yield slurm
-        finally:
-            slurm.stop()
+def new_slurm(home, portable, request):
+    def make(lab, **options):
+        request.addfinalizer((slurm := Slurm(lab, home, portable)).stop)
+        slurm.start(**options)
+        return slurm
+
+    return make
 
 
-@pytest.mark.full
-def test_a_job_goes_on_where_it_was_after_a_preemption_and_after_its_time_limit(lab, slurm):
-    submit = ("sbatch", "--parsable", "--nodes=2")
-    id = slurm.call(*submit, "--time=60", slurm.home / SCRIPT.name, "sh", "-c", COUNTER, user=NOBODY)
-    slurm.advance()
+class Counter:
+    """A job on both nodes."""
 
-    def requeued(times):
-        wait_until(lambda: slurm.job(id)["Restarts"] == str(times), "a requeue", 180)
+    def __init__(self, slurm):
+        self._slurm = slurm
+        script = ("preemptible.sbatch", "sh", "-c", COUNTER)
+        self.id = slurm.submit("--nodes=2", "--time=60", *script, user=NOBODY)
+        self.advance()
 
-    urgent = slurm.call(*submit, "--partition=high", "--wrap=true")
-    requeued(1)
-    slurm.advance()
-    assert slurm.job(urgent)["JobState"] == "COMPLETED"
+    def _steps(self, node):
+        log = self._slurm.work / f"steps.{node}"
+        return list(map(int, log.read_text().split())) if log.exists() else []
+
+    def advance(self):
+        """Its processes are then among those that Slurm tracks and confines as its step."""
+        before = [len(self._steps(node)) + 1 for node in (0, 1)]
+        wait_until(lambda: all(len(self._steps(node)) > before[node] for node in (0, 1)), "steps", 240)
+        for node in (0, 1):
+            lines = (self._slurm.work / f"cgroups.{node}").read_text().splitlines()
+            in_step = {line.split(":")[1] for line in lines if f"/job_{self.id}/step_" in line}
+            assert in_step == ({"freezer", "devices", "cpuset", "memory"} if WITH_CGROUPS else set())
+
+    def preempt(self):
+        urgent = self._slurm.submit("--nodes=2", "--exclusive", "--partition=high", "--wrap=true")
+        self._slurm.wait_for(self.id, "Restarts", 1)
+        self._slurm.wait_for(urgent, "JobState", "COMPLETED")
+        self.advance()
+
+    def finish(self):
+        slurm = self._slurm
+        (slurm.work / "end").touch()
+        slurm.wait_for(self.id, "JobState", "FAILED")
+        assert slurm.job(self.id)["ExitCode"] == "7:0"
+        output = (slurm.work / f"slurm-{self.id}.out").read_text()
+        for node in (0, 1):
+            steps = self._steps(node)
+            assert steps == list(range(1, len(steps) + 1))
+            assert (slurm.work / f"starts.{node}").read_text() == "start\n"
+            assert f"node {node} of {NOBODY}: {len(steps)} steps, which sum to {sum(steps)}" in output
+
+
+def operations(lab, id):
+    with api(lab) as client:
+        return [(operation.kind, operation.actor) for operation in client.operations(f"slurm-{id}")]
+
+
+def test_a_job_goes_on_where_it_was_after_a_preemption_and_after_its_time_limit(lab, new_slurm):
+    job = Counter(slurm := new_slurm(lab))
+    job.preempt()
 
     # Now it is within the script's ten minutes of its limit.
-    slurm.call("scontrol", "update", f"JobId={id}", "TimeLimit=4")
-    requeued(2)
-    wait_until(lambda: slurm.job(id)["JobState"] == "PENDING", "the job to wait")
-    slurm.call("scontrol", "update", f"JobId={id}", "TimeLimit=60")
-    slurm.advance()
+    slurm.call("scontrol", "update", f"JobId={job.id}", "TimeLimit=9")
+    slurm.wait_for(job.id, "Restarts", 2)
+    slurm.wait_for(job.id, "JobState", "PENDING")
+    slurm.call("scontrol", "update", f"JobId={job.id}", "TimeLimit=60")
+    job.advance()
 
-    (slurm.work / "end").touch()
-    wait_until(lambda: slurm.job(id)["JobState"] == "FAILED", "the job's end")
-    assert slurm.job(id)["ExitCode"] == "7:0"
-    output = (slurm.work / f"slurm-{id}.out").read_text()
-    for node in (0, 1):
-        steps = slurm.steps(node)
-        assert steps == list(range(1, len(steps) + 1))
-        assert (slurm.work / f"starts.{node}").read_text() == "start\n"
-        assert f"node {node} of {NOBODY}: {len(steps)} steps, which sum to {sum(steps)}" in output
-    with api(lab) as client:
-        done = [(operation.kind, operation.actor) for operation in client.operations(f"slurm-{id}")]
-    assert done == [("restore", "nobody"), ("checkpoint", "nobody")] * 2
+    job.finish()
+    assert operations(lab, job.id) == [("restore", "nobody"), ("checkpoint", "nobody")] * 2
+
+
+def test_a_job_in_a_user_namespace_is_preempted_and_resumed(lab, new_slurm, portable, home):
+    """Each task makes its container and then becomes the command, as under pyxis."""
+    slurm = new_slurm(lab)
+    unpack(home / "root", NOBODY)
+    mounts = " ".join(f"--mount={place}" for place in (portable, home / "agent", slurm.work))
+    enroot = f"{portable}/bin/python {shutil.copy(ENROOT, home)} --remap-root {mounts} {home}/root"
+    slurm.install("ranksnap", f'exec {enroot} {portable}/bin/ranksnap "$@"')
+    (job := Counter(slurm)).preempt()
+    job.finish()
+    assert operations(lab, job.id) == [(kind, f"container:{NOBODY}") for kind in ("restore", "checkpoint")]
+
+
+@pytest.mark.parametrize("constrained", [True, False], ids=["ConstrainDevices", "by the variable"])
+def test_a_requeued_job_comes_back_on_the_other_gpu(home, new_cluster, new_slurm, tools, constrained):
+    apt.install(["python3"], print)
+    fake = FakeGpu(home / "tools", like=tools)
+    fake.install(device_files=True)
+    lab = new_cluster(tools=fake.tools).up("--nodes", 3)
+    for node in ("n1", "n2"):
+        lab.exec(node, "sh", "-ec", gpu_files.PRIVATE_DEV, "sh", 0, 1)
+    slurm = new_slurm(lab, gpus=2, constrain_devices=constrained)
+    for script in ("gpu_puppet.py", "gpu_memory.py", "gpu_repeats.py", "gpu_seen.py"):
+        shutil.copy(JOBS / script, home)
+    # In place of PyTorch's launcher, which the example starts.
+    start = f'LD_LIBRARY_PATH={fake.driver} RANK=0 exec /usr/bin/python3 "$6" "$7"'
+    slurm.install("torchrun", f'echo "$1 $2 $4" > launched; {start}')
+    rank, one_gpu = Progress(slurm.work), ("--nodes=1", "--nodelist=n1", "--gpus-per-node=1")
+
+    def hold_a_gpu():
+        id = slurm.submit(*one_gpu, "--partition=high", "--wrap=sleep 600")
+        slurm.wait_for(id, "JobState", "RUNNING")
+        return id
+
+    def is_on(number):
+        """The rank, and a child that it starts now."""
+        rank.advance(0, lambda: slurm.job(id)["JobState"] == "FAILED")
+        assert [context.gpu for context in fake.contexts()] == [GPUS[number]]
+        rank.do("import gpu_seen, json; (FOLDER / 'seen').write_text(json.dumps(gpu_seen.by_a_child()))")
+        value = "0" if constrained and WITH_CGROUPS else str(number)
+        assert json.loads((slurm.work / "seen").read_text()) == [value, [GPUS[number]]]
+
+    first = hold_a_gpu()
+    smaller = (*one_gpu, "--cpus-per-task=1", "--mem=2G")
+    id = slurm.submit(*smaller, "train.sbatch", home / "gpu_puppet.py", slurm.work, user=NOBODY)
+    is_on(1)
+    assert (slurm.work / "launched").read_text() == "--nnodes=1 --nproc-per-node=1 --rdzv-endpoint=n1\n"
+    rank.do("remembered = step")
+    hold_a_gpu()
+    slurm.call("scancel", first)
+    is_on(0)
+    rank.do("assert step > remembered")
+
+    (slurm.work / "stop").touch()
+    slurm.wait_for(id, "JobState", "COMPLETED")
+    assert operations(lab, id) == [("restore", "nobody"), ("checkpoint", "nobody")]
