@@ -128,7 +128,7 @@ class Metrics:
         match body := event.body:
             case ev.StepEnded(type="step_completed"):
                 self._steps.record(body.seconds, {"step": body.step})
-            case ev.CheckpointCommitted():
+            case ev.CheckpointCommitted(origin=None | "import"):
                 self._stored.add(body.checkpoint.stored_bytes)
             case ev.CheckpointRemoved():
                 self._removed.add(1, {"by": "retention" if body.policy else "request"})

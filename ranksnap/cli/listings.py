@@ -117,7 +117,8 @@ def _summary(body: ev.EventBody) -> str:
             return f"{body.step} on {body.node or 'server'}, {body.seconds:.2f} s{note}"
         case ev.CheckpointCommitted():
             made = body.checkpoint
-            return f"{made.id}, {size(made.size)}, {_rehearsed(made.rehearsed)}"
+            origin = f", by {body.origin}, for {body.owner}" if body.origin else ""
+            return f"{made.id}, {size(made.size)}, {_rehearsed(made.rehearsed)}{origin}"
         case ev.CheckpointVerified():
             return f"{body.checkpoint} on {', '.join(body.nodes)}, {_rehearsed(body.rehearsed)}"
         case ev.CheckpointRemoved():
@@ -142,6 +143,12 @@ def _summary(body: ev.EventBody) -> str:
             return body.name
         case ev.RequestDenied():
             return f"{body.status} for {body.method} {body.path} from {body.client}: {body.reason}"
+        case ev.RecoveryBegun():
+            told = (("trusted", body.trusted), ("ignored", body.ignored))
+            counts = f"{body.events} events came back, and {body.moved} were moved behind them"
+            return "; ".join([counts, *(f"{how} {', '.join(names)}" for how, names in told if names)])
+        case ev.RecoveryFinished():
+            return f"{body.checkpoints} checkpoints and {body.jobs} running jobs came back"
 
 
 def _rehearsed(was: bool) -> str:

@@ -1,6 +1,6 @@
 """Searching the log, checking that it is whole, and deriving the other tables from it again."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -62,6 +62,16 @@ class Audit:
                         links[-1] = links[-1].replace(nodes=nodes)
                     else:
                         links.append(link(kind="start", parent=(parent := None), nodes=nodes))
+                case CheckpointCommitted(origin="recovery"):
+                    made = body.checkpoint
+                    place = sum(earlier.time <= made.created for earlier in links)
+                    before = _descends_from(links[place - 1]) if place else None
+                    found = link(kind="checkpoint", time=made.created, parent=before, nodes=made.nodes)
+                    links.insert(place, found)
+                    parent = _descends_from(links[-1])
+                case CheckpointCommitted(origin="import"):
+                    links.append(link(kind="checkpoint", parent=None, nodes=body.checkpoint.nodes))
+                    parent = parent if state.jobs[event.job].live else body.checkpoint.id
                 case CheckpointCommitted():
                     links.append(link(kind="checkpoint", parent=parent, nodes=body.checkpoint.nodes))
                     parent = body.checkpoint.id
@@ -69,6 +79,11 @@ class Audit:
                     nodes = tuple(member.node for member in body.members)
                     links.append(link(kind="restore", parent=(parent := body.checkpoint), nodes=nodes))
         return links
+
+    async def ever_committed(self, checkpoints: Collection[str]) -> set[str]:
+        """Those of them that the log knows, removed or not."""
+        async with self._database.transaction() as connection:
+            return await log.ever_committed(connection, checkpoints)
 
     async def gpu_locks(
         self, job: str | None = None, held: bool = False, before: int | None = None, limit: int = 100
@@ -134,6 +149,11 @@ class Audit:
             for row in rows:
                 yield row
             after = rows[-1]["position"]
+
+
+def _descends_from(link: Descent) -> str | None:
+    """The last checkpoint in the past of the job, just after this link."""
+    return link.operation if link.kind == "checkpoint" else link.parent
 
 
 def _broken_link(position: int, digest: str, row: RowMapping) -> str | None:

@@ -16,10 +16,10 @@ from ranksnap.ledger.writer import Listener, Writer
 from ranksnap.model import restart
 from ranksnap.model.audit import Page
 from ranksnap.model.errors import NotFound, Refused
-from ranksnap.model.events import NewEvent, OperationFinished, OperationRequested
+from ranksnap.model.events import CheckpointCommitted, NewEvent, OperationFinished, OperationRequested
 from ranksnap.model.job import Job
 from ranksnap.model.operation import Checkpoint, Kind, Operation, OperationRequest
-from ranksnap.model.retention import StoredCheckpoint
+from ranksnap.model.retention import Origin, StoredCheckpoint
 
 _Item = TypeVar("_Item", Job, Operation, StoredCheckpoint)
 
@@ -79,6 +79,22 @@ class Ledger:
     async def join(self, event: NewEvent) -> None:
         """Join the copy that is still gathering, or start a fresh one if none lives."""
         await self._writer.record([event], rules.one_copy_at_a_time)
+
+    async def adopt(
+        self, checkpoint: Checkpoint, owner: str, origin: Origin, actor: str, trace_id: str | None = None
+    ) -> StoredCheckpoint:
+        """Record a checkpoint that is in the store, and that no operation will record. Its job may be new."""
+        id = checkpoint.id
+        if not await self.audit.ever_committed([id]):
+            body = CheckpointCommitted(checkpoint=checkpoint, origin=origin, owner=owner)
+            event = NewEvent.now(checkpoint.job, body, actor, trace_id)
+            await self._writer.record(
+                [event.replace(key=f"{id}/found", operation=id)], rules.name_is_the_owners
+            )
+        with suppress(NotFound):
+            if (stored := await self.checkpoint(id)).digest == checkpoint.digest:
+                return stored
+        raise Refused(f"the id {id} belongs to another checkpoint, or to one that was removed.")
 
     async def remove_checkpoint(self, event: NewEvent) -> None:
         await self._writer.record([event], rules.checkpoint_is_unused)

@@ -14,15 +14,15 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from ranksnap.ledger.tables import EVENT_COLUMNS, events, head
 from ranksnap.model.errors import Refused
-from ranksnap.model.events import Event, EventBody, NewEvent, OperationRequested
+from ranksnap.model.events import CheckpointCommitted, Event, EventBody, NewEvent, OperationRequested
 
-SCHEMA_VERSION = 3
+SCHEMA_VERSION = 4
 """The newest that this release reads. A defaulted field can be added without raising it."""
 
 # An event has the oldest version that can hold it, so that older servers read all that they can.
 _VERSIONS = dict.fromkeys(
     ("checkpoint_pinned", "checkpoint_unpinned", "retention_set", "cancellation_requested"), 2
-) | {"checkpoint_verified": 3}
+) | {"checkpoint_verified": 3, "recovery_begun": 4, "recovery_finished": 4}
 
 _STREAM_LOCKS, _END_LOCK = 1, 2
 
@@ -40,6 +40,8 @@ def _timestamp(time: datetime) -> str:
 def _schema_version(body: EventBody) -> int:
     if isinstance(body, OperationRequested) and body.request.kind == "verify":
         return 3
+    if isinstance(body, CheckpointCommitted) and body.origin:
+        return 4
     return _VERSIONS.get(body.type, 1)
 
 
@@ -93,6 +95,14 @@ async def mark_end(connection: AsyncConnection, row: Mapping[Any, Any]) -> None:
 async def known_keys(connection: AsyncConnection, keys: Sequence[str]) -> set[str]:
     query = text("SELECT key FROM events WHERE key = ANY(CAST(:keys AS text[]))")
     return set(await connection.scalars(query, {"keys": keys}))
+
+
+async def ever_committed(connection: AsyncConnection, checkpoints: Iterable[str]) -> set[str]:
+    query = text("""
+        SELECT value FROM subjects JOIN events USING (position)
+        WHERE kind = 'checkpoint' AND value = ANY(CAST(:ids AS text[])) AND type = 'checkpoint_committed'
+    """)
+    return set(await connection.scalars(query, {"ids": list(checkpoints)}))
 
 
 async def write(connection: AsyncConnection, new: Sequence[NewEvent]) -> list[int]:

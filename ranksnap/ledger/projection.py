@@ -72,7 +72,14 @@ class Projection:
         return next((t.operation for t in self._open(job) if t.needs(checkpoint)), None)
 
     def newest_first(self, job: str) -> list[StoredCheckpoint]:
-        return [checkpoint for checkpoint in reversed(self.checkpoints.values()) if checkpoint.job == job]
+        """A checkpoint that was found in the store may be older than those recorded before it."""
+        found: list[StoredCheckpoint] = []
+        for checkpoint in (c for c in self.checkpoints.values() if c.job == job):
+            place = len(found)
+            while place and checkpoint.origin == "recovery" and found[place - 1].created > checkpoint.created:
+                place -= 1
+            found.insert(place, checkpoint)
+        return found[::-1]
 
     def _open(self, job: str) -> Iterator[Tracked]:
         return (t for t in self.operations.values() if t.open and t.operation.job == job)
@@ -161,8 +168,13 @@ class Projection:
             case ev.NodeLeft():
                 self.departures[event.job, term(body.keeper)] = body
             case ev.CheckpointCommitted():
-                self.checkpoints[body.checkpoint.id] = StoredCheckpoint(**dict(body.checkpoint))
-                change = {"checkpoint": body.checkpoint.id}
+                made = body.checkpoint
+                self.checkpoints[made.id] = StoredCheckpoint(**dict(made) | {"origin": body.origin})
+                change = {"checkpoint": self.newest_first(event.job)[0].id if body.origin else made.id}
+                if body.origin and not (job and job.members and job.members[0].user == body.owner):
+                    job = job or blank
+                    saved = (Member(node=n, keeper="", user=body.owner, left="stopped") for n in made.nodes)
+                    change |= {"members": tuple(saved), "earlier": (), "size": len(made.nodes)}
             case ev.CheckpointRemoved():
                 self.checkpoints.pop(body.checkpoint, None)
                 change = {"checkpoint": next((c.id for c in self.newest_first(event.job)), None)}

@@ -89,7 +89,8 @@ async def load(connection: AsyncConnection, events: Sequence[Fact]) -> Projectio
             case ev.JobRestored():
                 keepers.update(member.keeper for member in body.members)
             case (
-                ev.CheckpointRemoved()
+                ev.CheckpointCommitted(origin=str())
+                | ev.CheckpointRemoved()
                 | ev.CheckpointPinned()
                 | ev.CheckpointUnpinned()
                 | ev.RetentionSet()

@@ -3,6 +3,7 @@
 from ranksnap.ledger.projection import Projection
 from ranksnap.model.errors import NotFound, Refused
 from ranksnap.model.events import (
+    CheckpointCommitted,
     CheckpointRemoved,
     NewEvent,
     NodeJoined,
@@ -58,6 +59,13 @@ def one_copy_at_a_time(state: Projection, event: NewEvent) -> None:
             f"job {job.name} was started with --nodes {job.size}, not {event.body.size}. "
             "Give the same number on every node."
         )
+
+
+def name_is_the_owners(state: Projection, event: NewEvent) -> None:
+    assert isinstance(event.body, CheckpointCommitted)
+    job, owner = state.jobs.get(event.job), event.body.owner
+    if job and job.members and (job.live or job.checkpoint) and job.members[0].user != owner:
+        raise Refused(f"job {job.name} belongs to {job.members[0].user}, not to {owner}.")
 
 
 def checkpoint_is_unused(state: Projection, event: NewEvent) -> None:

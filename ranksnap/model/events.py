@@ -11,7 +11,7 @@ from ranksnap.model.bandwidth import Bandwidth
 from ranksnap.model.job import Departure, Member
 from ranksnap.model.operation import Checkpoint, OperationRequest, Outcome
 from ranksnap.model.record import Record
-from ranksnap.model.retention import Policy
+from ranksnap.model.retention import Origin, Policy
 
 ACCESS_STREAM = "@access"
 """The stream of the events that belong to no job. No job can have this name."""
@@ -64,6 +64,9 @@ class StepEnded(Record):
 class CheckpointCommitted(Record):
     type: Literal["checkpoint_committed"] = "checkpoint_committed"
     checkpoint: Checkpoint
+    origin: Origin | None = None
+    owner: str = ""
+    """With an origin: whose job it is, since the ledger may never have seen the job run."""
 
 
 class CheckpointVerified(Record):
@@ -149,6 +152,29 @@ class RequestDenied(Record):
     client: str | None = None
 
 
+class RecoveryBegun(Record):
+    """The events that the store's copy of the log had, and this log lacked, now stand before this one."""
+
+    type: Literal["recovery_begun"] = "recovery_begun"
+    events: int = 0
+    moved: int = 0
+    """The events that were recorded after the loss. They have new positions and digests."""
+    former_head: str | None = None
+    """The log's head until then, if any were moved."""
+    trusted: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()
+    """What `recover` was told to take without a signature, and what to leave in the store unheeded."""
+
+
+class RecoveryFinished(Record):
+    type: Literal["recovery_finished"] = "recovery_finished"
+    checkpoints: int = 0
+    jobs: int = 0
+    """The running ones that were found on their nodes."""
+    fence: int
+    """From here on it is added to a request's position, since keepers may have seen positions now lost."""
+
+
 EventBody = Annotated[
     NodeJoined
     | NodeLeft
@@ -166,7 +192,9 @@ EventBody = Annotated[
     | OperationFinished
     | TokenCreated
     | TokenRevoked
-    | RequestDenied,
+    | RequestDenied
+    | RecoveryBegun
+    | RecoveryFinished,
     Field(discriminator="type"),
 ]
 if TYPE_CHECKING:

@@ -24,7 +24,7 @@ class Member(Record):
 
     node: str
     keeper: str
-    """Unique to this stay, and the name of its folder on the node."""
+    """Unique to this stay, and the name of its folder on the node. Empty if only a checkpoint tells of it."""
     user: str = ""
     left: Departure | None = None
     exit_code: int | None = None

@@ -61,8 +61,13 @@ class Pin(Record):
     time: datetime
 
 
+Origin = Literal["import", "recovery"]
+"""How a checkpoint came into the ledger, if none of its operations recorded it."""
+
+
 class StoredCheckpoint(Checkpoint):
     pin: Pin | None = None
+    origin: Origin | None = None
 
 
 class Fate(Record):

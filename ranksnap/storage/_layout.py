@@ -5,6 +5,7 @@ trees/DIGEST                                  the index of one node's image
 checkpoints/CHECKPOINT/holds/UPLOAD           the packs of other checkpoints that an upload relies on
 checkpoints/CHECKPOINT/offers/JOB-NODE-DIGEST says whose a tree is, for later uploads to borrow from
 checkpoints/CHECKPOINT/commit/manifest.json
+checkpoints/CHECKPOINT/signature              a server's word that it committed this manifest
 dropped/CHECKPOINT                            empty, and kept for ever
 damaged/CHECKPOINT/NAME                       a transfer found this pack damaged
 blobs/KEY
@@ -74,6 +75,10 @@ def offer(made: Offer) -> str:
 
 def manifest(checkpoint: str) -> str:
     return f"{records(checkpoint)}/commit/manifest.json"
+
+
+def signature(checkpoint: str) -> str:
+    return f"{records(checkpoint)}/signature"
 
 
 def tombstone(checkpoint: str) -> str:

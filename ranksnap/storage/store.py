@@ -135,6 +135,29 @@ class Store:
             raise NotFound(f"the manifest of {checkpoint} is missing from the store {self._objects.name}")
         return data
 
+    async def checkpoint_ids(self) -> list[str]:
+        """Of all that have records, committed or not."""
+        return await self._objects.folders(_layout.CHECKPOINTS)
+
+    async def found_manifest(self, checkpoint: str) -> tuple[Manifest, str]:
+        """Whatever is there, and its digest. It is not to be trusted until something vouches for that."""
+        data = await self._committed(checkpoint)
+        with suppress(ValueError, AttributeError, RecursionError):
+            manifest = await asyncio.to_thread(_parse_manifest, checkpoint, data)
+            if manifest.id == checkpoint and manifest.images:
+                return manifest, blake3(data).hexdigest()
+        raise StepError(f"the manifest of {checkpoint} is damaged in the store {self._objects.name}")
+
+    async def put_signature(self, checkpoint: str, signature: bytes) -> None:
+        with patience():
+            await self._objects.put(_layout.signature(checkpoint), signature)
+
+    async def signature(self, checkpoint: str) -> bytes | None:
+        return await self._objects.get(_layout.signature(checkpoint))
+
+    async def is_dropped(self, checkpoint: str) -> bool:
+        return await _retention.is_dropped(self._objects, checkpoint)
+
     async def check(self, manifest: Manifest) -> None:
         """Raises unless each index is sound, and each pack has its size and is not known to be damaged."""
         await _check.check(self._objects, manifest)
@@ -157,6 +180,14 @@ class Store:
         if data is None:
             raise NotFound(f"{key} is not in the store {self._objects.name}")
         return data
+
+    async def list_blobs(self, prefix: str) -> list[str]:
+        """The rest of each key that starts with these whole names. One that is being written may be there."""
+        folder = _layout.blob(prefix)
+        return [item.key.removeprefix(f"{folder}/") for item in await self._objects.under(folder)]
+
+    async def blob_folders(self, prefix: str) -> list[str]:
+        return await self._objects.folders(_layout.blob(prefix))
 
     async def delete_blobs(self, prefix: str) -> None:
         """Delete every value whose key starts with these whole names: `a/b` covers `a/b/c`, not `a/bc`."""
