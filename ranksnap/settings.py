@@ -75,6 +75,8 @@ class Settings(BaseSettings):
     """Whether a user's job on another node may start its part on this one, as `ranksnap mpirun` does."""
     follow_addresses: bool = True
     """Whether the names, addresses and ports of a job that is restored here are made to follow it."""
+    container_runtime: str | None = None
+    """The socket of the runtime that says which pod a caller is in, or `none`. By default, the usual ones."""
     keep_warm_seconds: float = Field(default=0, ge=0)
     """How long a node keeps its newest image, GPU staging files included, for a fast restore there."""
     own_gpu_memory: bool = True

@@ -7,7 +7,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 NODE_LIBRARIES = [
-    f"node.{name}" for name in ["network", "job_files", "state", "criu", "gpu", "ranks", "sandbox", "linux"]
+    f"node.{name}"
+    for name in ["pods", "network", "job_files", "state", "criu", "gpu", "ranks", "sandbox", "linux"]
 ]
 """Each may import those after it."""
 MAY_IMPORT = {

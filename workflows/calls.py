@@ -14,6 +14,7 @@ from ranksnap.activities.errands import Errands
 from ranksnap.model.attempt import Call
 from ranksnap.model.batches import Patience
 from ranksnap.model.errors import Cancelled, RanksnapError, StepError, Unavailable
+from ranksnap.model.places import part_of
 from ranksnap.model.queues import FAN_OUT_WORKFLOW, SERVER_QUEUE, node_queue
 from ranksnap.model.step import Step
 
@@ -40,6 +41,7 @@ async def on_node(node: str, step: Step[Any, Any], call: Call, argument: object,
     in_a_crowd = workflow.info().workflow_type == FAN_OUT_WORKFLOW
     silence = min(lease, _SILENCE_IN_A_CROWD) if resends and in_a_crowd else lease
     to_start = patience.to_start
+    call = call.replace(attempt=call.attempt.replace(part=part_of(node)))
     while True:
         try:
             return await workflow.execute_activity(

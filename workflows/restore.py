@@ -169,8 +169,9 @@ def _record_copy(saga: Saga, manifest: Manifest) -> None:
     operation = saga.operation
     asked = (*operation.request.runs, *operation.admission.job.members)
     periodic = next((member.periodic for member in asked if member.periodic), None)
+    users = {run.node: run.user for run in operation.request.runs}
     members = tuple(
-        Member(node=node, keeper=keeper, user=image.footprint.user, periodic=periodic)
+        Member(node=node, keeper=keeper, user=users.get(node) or image.footprint.user, periodic=periodic)
         for (node, keeper), image in zip(saga.keepers.items(), manifest.images, strict=True)
     )
     operation.journal.add(JobRestored(checkpoint=manifest.id, members=members))

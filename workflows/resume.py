@@ -8,6 +8,7 @@ from ranksnap.activities.server import Server
 from ranksnap.model.errors import RanksnapError, Refused
 from ranksnap.model.operation import Checkpoint, OperationRequest
 from ranksnap.model.placement import pair_nodes
+from ranksnap.model.pod import inherits
 from ranksnap.model.triggers import Arrival, Choice, Gathered, Gathering
 from ranksnap.workflows import nested
 from ranksnap.workflows.calls import on_server
@@ -76,13 +77,13 @@ class GatherWorkflow:
             )
         manifest = await on_server(Server.read_manifest, checkpoint, _MANIFEST_TRIES)
         owner = manifest.images[0].footprint.user
-        if any(run.user != owner for run in runs):
+        if not all(inherits(run.user, owner, checkpoint.job) for run in runs):
             raise Refused(f"checkpoint {checkpoint.id} belongs to {owner}. Choose another name for your job.")
         return OperationRequest(
             id=nested.new_id(),
             kind="restore",
             job=checkpoint.job,
-            actor=owner,
+            actor=runs[0].user,
             checkpoint=checkpoint.id,
             node_map=pair_nodes({image.node: image.index for image in manifest.images}, places),
             trigger="restart",

@@ -14,7 +14,7 @@ from ranksnap.cli import scheduler, triggers
 from ranksnap.cli.attendant import Attendant, attend_in_background
 from ranksnap.cli.options import AsJson
 from ranksnap.model.errors import BadUsage
-from ranksnap.model.names import MAX_NODES, check_name
+from ranksnap.model.names import ENTRYPOINT, MAX_NODES, check_name
 from ranksnap.node.sandbox import hidden
 from ranksnap.node.state.run_protocol import LaunchRequest
 
@@ -76,7 +76,7 @@ def launch(
 ) -> int | None:
     """Returns the exit code, or None for a job that runs on detached. `node` is by default this one."""
     check_name(job, "job name")
-    if not shutil.which(command[0]):
+    if command[0] != ENTRYPOINT and not shutil.which(command[0]):
         raise BadUsage(f"{command[0]!r} is not a program that can be run here.")
     if any(path.resolve() == Path("/") for path in includes):
         raise BadUsage("--include cannot be the root folder.")

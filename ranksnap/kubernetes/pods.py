@@ -12,7 +12,7 @@ from typing import Any
 
 from ranksnap.kubernetes.resources import GROUP, job_name
 from ranksnap.model.errors import BadUsage
-from ranksnap.model.names import MAX_NODES, check_name
+from ranksnap.model.names import ENTRYPOINT, MAX_NODES, check_name
 
 JOB_LABEL = f"{GROUP}/job"
 _CLIENT = "/ranksnap"
@@ -50,8 +50,6 @@ def wrap(pod: _Json, namespace: str, folders: NodeFolders) -> list[_Json]:
         return []
     job = job_name(namespace, check_name(name, f"value for the label {JOB_LABEL}"))
     asked = _annotations(metadata.get("annotations") or {})
-    if not spec.get("hostNetwork"):
-        raise BadUsage("a job keeps its node's network, as RDMA needs. Set hostNetwork: true.")
     if spec.get("hostUsers") is False:
         raise BadUsage("a job cannot be in a user namespace. Remove hostUsers: false.")
     index = _choose(spec["containers"], asked.pop("container", None))
@@ -117,12 +115,7 @@ def _own_command(container: _Json) -> list[str]:
     command: list[str] = container.get("command") or []
     if command[: len(_RUN)] == _RUN and "--" in command:
         command = command[command.index("--") + 1 :]
-    if not command:
-        raise BadUsage(
-            f"container {container['name']} has no command, and its image's entrypoint cannot be seen "
-            "from here. Write the entrypoint out as its command."
-        )
-    return command
+    return command or [ENTRYPOINT]  # only the node can see the image
 
 
 def _append(owner: _Json, path: str, field: str, items: list[_Json]) -> list[_Json]:

@@ -12,6 +12,7 @@ from ranksnap.model import events as ev
 from ranksnap.model.access import Token
 from ranksnap.model.job import Departure, Job, Member
 from ranksnap.model.operation import Kind, Operation, OperationRequest
+from ranksnap.model.places import machine_of
 from ranksnap.model.retention import Pin, Policy, StoredCheckpoint
 
 Fact = ev.NewEvent | ev.Event
@@ -233,7 +234,9 @@ class Projection:
 
 def subjects(event: Fact) -> set[tuple[str, str]]:
     """The kinds and values by which audit queries find the event."""
-    return {(kind, term(value)) for kind, value in _named(event.body) if value}
+    named = {(kind, value) for kind, value in _named(event.body) if value}
+    named |= {(kind, machine_of(value)) for kind, value in named if kind == "node"}
+    return {(kind, term(value)) for kind, value in named}
 
 
 def _named(body: ev.EventBody) -> Iterator[tuple[str, str | None]]:

@@ -10,6 +10,7 @@ from ranksnap.model.events import (
     OperationFinished,
     OperationRequested,
 )
+from ranksnap.model.pod import inherits
 from ranksnap.model.retention import last_rehearsed
 
 _REVIVING = ("restore", "migrate")
@@ -43,7 +44,12 @@ def one_copy_at_a_time(state: Projection, event: NewEvent) -> None:
                 f"job {event.job} is being restored by {other.operation.id}. "
                 "Choose another name, or cancel that operation."
             )
-        if job and job.checkpoint and job.members and job.members[0].user != joiner.user:
+        if (
+            job
+            and job.checkpoint
+            and job.members
+            and not inherits(joiner.user, job.members[0].user, job.name)
+        ):
             raise Refused(
                 f"job {job.name} has checkpoints that belong to {job.members[0].user}. Choose another name."
             )

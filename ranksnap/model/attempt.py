@@ -50,6 +50,8 @@ class Attempt(Record):
     files_only: bool = False
     includes: tuple[str, ...] = ()
     """What `checkpoint --include` adds to the paths that the job was started with."""
+    part: str = ""
+    """In a call to a node: which of the job's members there is meant, as `model/places.py` explains."""
 
     @property
     def fence(self) -> tuple[int, int]:

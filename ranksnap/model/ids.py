@@ -29,6 +29,10 @@ def _valid_name(name: str) -> str:
         raise ValueError(str(error)) from None
 
 
+def _valid_place(place: str) -> str:
+    return "/".join(map(_valid_name, place.split("/", 1)))
+
+
 def _valid_operation_id(text: str) -> str:
     if not is_operation_id(text):
         raise ValueError("an operation's id is 'op-' and 16 lower-case hexadecimal digits")
@@ -36,4 +40,5 @@ def _valid_operation_id(text: str) -> str:
 
 
 Name = Annotated[str, AfterValidator(_valid_name)]
+Place = Annotated[str, AfterValidator(_valid_place)]
 OperationId = Annotated[str, AfterValidator(_valid_operation_id)]

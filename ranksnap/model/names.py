@@ -6,6 +6,8 @@ from ranksnap.model.errors import BadUsage
 
 MAX_NODES = 65536
 MAX_NAME = 128
+ENTRYPOINT = "@entrypoint"
+"""As the first word of a pod's command, it stands for what its image would have run."""
 _NAME = re.compile(rf"[A-Za-z0-9][A-Za-z0-9_.-]{{0,{MAX_NAME - 1}}}")
 _OPERATION_ID = re.compile(r"op-[0-9a-f]{16}")
 

@@ -6,7 +6,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from ranksnap.model.bandwidth import Bandwidth
-from ranksnap.model.ids import Name, OperationId
+from ranksnap.model.ids import Name, OperationId, Place
 from ranksnap.model.includes import Includes
 from ranksnap.model.job import Member
 from ranksnap.model.record import Record
@@ -31,7 +31,7 @@ class OperationRequest(Record):
     max_pause_seconds: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     checkpoint: OperationId | None = None
     """What to restore or verify. By default, the job's newest checkpoint."""
-    node_map: dict[Name, Name] = Field(default_factory=dict)
+    node_map: dict[Place, Place] = Field(default_factory=dict)
     gpu_map: dict[str, str] = Field(default_factory=dict)
     force: bool = False
     """For a kill: take the caller's word that the job is gone from nodes that do not answer."""

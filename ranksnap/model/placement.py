@@ -5,15 +5,21 @@ from ipaddress import ip_address
 
 from ranksnap.model.errors import Refused
 from ranksnap.model.host import Footprint, Host, TcpSocket
+from ranksnap.model.places import machine_of, part_of, place
 
 
 def choose_targets(nodes: Sequence[str], node_map: Mapping[str, str]) -> dict[str, str]:
-    """The target of each of the job's nodes. One that the map leaves out stays where it is."""
-    if unknown := [node for node in node_map if node not in nodes]:
+    """The target of each of the job's nodes. One that the map leaves out stays where it is.
+
+    A machine's name in the map stands for all of the job's pods on it.
+    """
+    known = {*nodes, *map(machine_of, nodes)}
+    if unknown := [node for node in node_map if node not in known]:
         raise Refused(f"--map names {', '.join(unknown)}, but the job's nodes are {', '.join(nodes)}.")
     sources: dict[str, str] = {}
     for node in nodes:
-        target = node_map.get(node, node)
+        machine = machine_of(node)
+        target = node_map.get(node) or place(node_map.get(machine, machine), part_of(node))
         if target in sources:
             raise Refused(
                 f"--map puts both {sources[target]} and {node} on {target}. Give each its own node."

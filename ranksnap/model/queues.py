@@ -1,5 +1,7 @@
 """The names by which workflows, activities and their clients find each other in Temporal."""
 
+from ranksnap.model.places import machine_of
+
 SERVER_QUEUE = "ranksnap"
 FAN_OUT_WORKFLOW = "fan-out"
 HOLDING_QUERY = "holding"
@@ -9,4 +11,4 @@ LARGEST_INLINE_PAYLOAD = 96 << 10
 
 
 def node_queue(node: str) -> str:
-    return f"ranksnap-node-{node}"
+    return f"ranksnap-node-{machine_of(node)}"

@@ -73,7 +73,7 @@ def _with_names(members: Sequence[Whereabouts], hosts: Sequence[Host]) -> list[W
 def _services(footprints: Sequence[Footprint]) -> dict[str, tuple[Port, ...]]:
     """By address. A port that a firewall forwards has no listener, and shows only while it is in use."""
     found: dict[str, set[Port]] = {}
-    for footprint in footprints:
+    for footprint in (footprint for footprint in footprints if not footprint.own_network):
         for address in footprint.host.addresses:
             found.setdefault(address.ip, set()).update(
                 footprint.network.services if footprint.network else ()

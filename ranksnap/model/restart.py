@@ -7,6 +7,7 @@ from ranksnap.model.audit import Descent
 from ranksnap.model.errors import NotFound, Refused
 from ranksnap.model.job import Job
 from ranksnap.model.operation import Checkpoint, Kind
+from ranksnap.model.pod import inherits
 from ranksnap.model.triggers import Arrival, Choice
 
 
@@ -29,7 +30,8 @@ def by_state(arrival: Arrival, job: Job) -> Choice | None:
     """None if the job is gone and has left a checkpoint, so that its past must decide."""
     if job.state == "joining":
         return Choice()
-    if job.members and (job.live or job.checkpoint) and job.members[0].user != arrival.member.user:
+    foreign = job.members and not inherits(arrival.member.user, job.members[0].user, job.name)
+    if foreign and (job.live or job.checkpoint):
         raise Refused(f"job {job.name} belongs to {job.members[0].user}. Choose another name.")
     if job.operation:
         return Choice(obstacle=f"job {job.name} is busy with {job.operation}", busy=True)

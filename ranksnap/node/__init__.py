@@ -11,6 +11,8 @@ Six folders are processes. No other folder here imports them, and only the last 
 
 The rest are libraries. Each imports only those that come after it:
 
+    pods/       which pod a caller is in, and the files of its container
+    network/    a job's addresses and names, which follow it
     job_files/  the files that a job needs, and the temporary ones that travel with it
     state/      the messages between `run`, the agent and a keeper, and their folders on the node
     criu/       running CRIU, and reading and editing its images

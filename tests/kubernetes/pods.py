@@ -7,7 +7,7 @@ POD = {
     "apiVersion": "v1",
     "kind": "Pod",
     "metadata": {"generateName": "test-", "labels": {"ranksnap.io/job": "train"}},
-    "spec": {"hostNetwork": True, "containers": [{"name": "main", "image": "any", "command": ["python"]}]},
+    "spec": {"containers": [{"name": "main", "image": "any", "command": ["python"]}]},
 }
 
 
@@ -23,8 +23,6 @@ def pod(annotations=(), container=(), **spec):
 
 _TWO = [*POD["spec"]["containers"], {"name": "proxy", "image": "any"}]
 REFUSED = (
-    (pod(hostNetwork=False), "Set hostNetwork: true"),
-    (pod(container={"command": None}), "Write the entrypoint out"),
     (pod(containers=_TWO), "container: main or proxy"),
     (pod({"container": "mian"}), "container: main"),
     (pod({"node": "2"}), "Did you mean nodes?"),

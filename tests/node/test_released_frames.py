@@ -126,7 +126,13 @@ def test_a_released_run_finds_the_keys_that_it_goes_by_and_no_others(pair):
     [(run_protocol.LaunchRequest, Launch), (run_protocol.StopRequest, Stop), (init_protocol.User, Caller)],
 )
 def test_a_message_has_the_fields_of_the_record_at_its_other_end(typed, record):
-    assert set(typed.__annotations__) == set(record.model_fields) - {"container", "user_namespace"}
+    assert set(typed.__annotations__) == set(record.model_fields) - {
+        "container",
+        "user_namespace",
+        "network",
+        "pod",
+        "born",
+    }
 
 
 @pytest.mark.parametrize(

@@ -337,6 +337,8 @@ def test_mounts_that_a_caller_made_for_itself_after_it_called_are_not_entered():
         moved.stdout.readline()
         with (
             pytest.raises(Refused, match="user namespace"),
-            opened_mounts(caller.model_copy(update={"pid": moved.pid})),
+            opened_mounts(caller.replace(pid=moved.pid, born=None)),
         ):
             pass
+        with pytest.raises(Refused, match="has ended"), opened_mounts(caller.replace(pid=moved.pid)):
+            pass  # as if it had got the pid of a caller that had ended

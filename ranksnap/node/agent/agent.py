@@ -22,6 +22,7 @@ from ranksnap.model.events import NewEvent, NodeJoined
 from ranksnap.model.job import Member
 from ranksnap.model.names import MAX_NODES, check_name
 from ranksnap.model.os_errors import explained
+from ranksnap.model.pod import inherits
 from ranksnap.model.record import Record
 from ranksnap.model.steps import Placement
 from ranksnap.model.triggers import Subject
@@ -30,6 +31,7 @@ from ranksnap.node.agent.uplink import Uplink
 from ranksnap.node.agent.waiting import Run, WaitingRuns
 from ranksnap.node.linux import wire
 from ranksnap.node.linux.caller import Caller, identify
+from ranksnap.node.pods import identity
 from ranksnap.node.state.job_folder import JobFolder, Stay, departure_event
 from ranksnap.node.state.keeper_protocol import WAIT, Launch, Orders, RemoteLaunch, Request, Stop
 from ranksnap.node.state.run_protocol import Started, Stopped, notice
@@ -110,14 +112,18 @@ class Agent:
         with connection:
             try:
                 caller = identify(connection)
-                with self._counted(caller, "reading", _MOST_READING):
+                claimed = identity.claims(caller)
+                with self._counted(caller, claimed, "reading", _MOST_READING):
+                    if claimed:
+                        runtime = self._settings.container_runtime
+                        caller = await asyncio.to_thread(identity.verified, caller, claimed, runtime)
                     kind, data = await _receive(connection)
-                with self._counted(caller, "waiting", _MOST_WAITING):
+                with self._counted(caller, claimed, "waiting", _MOST_WAITING):
                     if kind == wire.STOP:
                         await self._stop(_parse(Stop, data), caller)
                         wire.offer_json(connection, Stopped(kind="done"))
                     else:
-                        await self._take_run(Run(_read_launch(data), caller, connection))
+                        await self._take_run(Run(_as_of(caller, _read_launch(data)), caller, connection))
             except (RanksnapError, OSError, ValueError) as error:
                 if isinstance(error, OSError) and not isinstance(error, ConnectionError | TimeoutError):
                     log.exception("cannot serve a caller")
@@ -125,19 +131,22 @@ class Agent:
                 wire.offer_json(connection, wire.Failed(kind="error", error=cause))
 
     @contextmanager
-    def _counted(self, caller: Caller, phase: str, most: int) -> Iterator[None]:
-        """Any user may connect, so none may hold many connections."""
-        if self._requests[caller.uid, phase] >= most:
+    def _counted(
+        self, caller: Caller, claimed: list[identity.Claim], phase: str, most: int
+    ) -> Iterator[None]:
+        """Any user may connect, so none may hold many connections. Pods with one uid are not one user."""
+        key = caller.uid, phase + "".join(claim.container for claim in claimed[:1])
+        if self._requests[key] >= most:
             raise Refused("you have too many unfinished requests to the agent.")
-        self._requests[caller.uid, phase] += 1
+        self._requests[key] += 1
         try:
             yield
         finally:
-            self._requests[caller.uid, phase] -= 1
+            self._requests -= Counter([key])
 
     async def _take_run(self, run: Run) -> None:
         elsewhere = run.launch.node not in (None, self._settings.node)
-        if run.caller.container and (elsewhere or run.launch.others):
+        if (run.caller.container or run.caller.network) and (elsewhere or run.launch.others):
             raise Refused("a container cannot start commands on other nodes. Use `ranksnap run` on each.")
         if elsewhere:
             await self._pass_on(run.launch, run.caller)
@@ -152,7 +161,7 @@ class Agent:
             stay = folder.stay()
         except FileNotFoundError:
             stay = None
-        if not stay or (stay.job, stay.user) != (stop.job, caller.user):
+        if not stay or stay.job != stop.job or not inherits(caller.user, stay.user, stay.job):
             raise Refused(f"you have no job {stop.job} running on {self._settings.node}.")
         if not folder.departure():
             await self._uplink.stop(Subject(job=stay.job, keeper=stay.keeper), stay.user)
@@ -194,7 +203,8 @@ class Agent:
     async def _launch(self, run: Run) -> None:
         stay = self._new_stay(run.launch, self._new_member(run))
         assert stay.arrival
-        if any(folder.stay().job == stay.job for folder in JobFolder.running()):
+        others = (folder.stay() for folder in JobFolder.running())
+        if any((other.job, other.node) == (stay.job, stay.node) for other in others):
             raise Refused(f"job {stay.job} is already running on {stay.node}. Choose another name.")
         folder = JobFolder.of(stay.keeper)
         folder.claim()
@@ -214,7 +224,9 @@ class Agent:
 
     def _new_member(self, run: Run) -> Member:
         keeper, periodic = secrets.token_hex(8), run.launch.periodic
-        return Member(node=self._settings.node, keeper=keeper, user=run.caller.user, periodic=periodic)
+        return Member(
+            node=run.place(self._settings.node), keeper=keeper, user=run.caller.user, periodic=periodic
+        )
 
     def _new_stay(self, launch: Launch, member: Member) -> Stay:
         program = os.path.basename(launch.argv[0]).encode("latin-1").decode(errors="replace")
@@ -289,6 +301,12 @@ def _parse(kind: type[R], data: bytes) -> R:
     except ValidationError as error:
         first = error.errors()[0]
         raise BadUsage(f"bad request: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+
+
+def _as_of(caller: Caller, launch: Launch) -> Launch:
+    if caller.pod:
+        identity.demand_own_name(caller.pod, launch.job)
+    return launch.replace(argv=identity.command(caller.pod, launch.argv))
 
 
 def _read_launch(data: bytes) -> Launch:

@@ -81,7 +81,7 @@ class CheckpointSteps(Relay):
 
     @steps.UPLOAD.in_agent
     async def upload(self, call: Call, order: steps.UploadOrder) -> steps.Uploaded:
-        attempt, image, node = call.attempt, Image.of(call.attempt), self.settings.node
+        attempt, image, node = call.attempt, Image.of(call.attempt), self.place(call)
         if order.paused:
             await self._demand_lease(call)
         if image.read().has_gpu_memory:
@@ -119,7 +119,7 @@ class CheckpointSteps(Relay):
         seconds = min(call.attempt.limits.step_seconds, call.attempt.limits.transfer_seconds * 0.6)
         with tempfile.NamedTemporaryFile(dir=paths.node_dir(), prefix="rehearsal-", suffix=".log") as file:
             log, operation = Path(file.name), call.attempt.operation
-            async with criu_log_kept(self.store, log, operation, self.settings.node, steps.REHEARSE):
+            async with criu_log_kept(self.store, log, operation, self.place(call), steps.REHEARSE):
                 done = await self._stage.rehearse(Image.of(call.attempt), order.placement, log, seconds)
         if order.paused:
             await self._demand_lease(call)

@@ -6,15 +6,12 @@ import socket
 import subprocess
 from collections.abc import Iterator, Mapping
 from functools import cache, partial
-from ipaddress import ip_address
 from pathlib import Path
-
-import psutil
 
 from ranksnap import paths
 from ranksnap.model.errors import Refused
 from ranksnap.model.gpu import GpuUse, cautions, plan_devices
-from ranksnap.model.host import Address, Footprint, Host
+from ranksnap.model.host import Footprint, Host
 from ranksnap.model.placement import move_addresses
 from ranksnap.model.steps import Target, TargetChecked
 from ranksnap.model.whereabouts import Binding
@@ -24,9 +21,11 @@ from ranksnap.node.job_files import devices
 from ranksnap.node.job_files.check import FileCheck
 from ranksnap.node.job_files.homecoming import Homecoming
 from ranksnap.node.job_files.root import JobRoot, owner_named, owner_of
-from ranksnap.node.linux.caller import Caller
-from ranksnap.node.network import listeners, names, translation
+from ranksnap.node.linux import network_namespace
+from ranksnap.node.linux.caller import Caller, demand_present
+from ranksnap.node.network import interfaces, listeners, names, translation
 from ranksnap.node.ranks.rdma import local_devices, shortfalls
+from ranksnap.node.ranks.rdma.devices import Granted
 from ranksnap.node.state.image import Image
 from ranksnap.settings import Settings
 
@@ -40,7 +39,7 @@ _INSTRUCTIONS = (
 
 def describe(settings: Settings, *, gpus: bool = False) -> Host:
     cpu, features = _cpu()
-    addresses = tuple(_addresses())
+    addresses = tuple(interfaces.addresses())
     return Host(
         node=settings.node,
         kernel=platform.release(),
@@ -78,12 +77,36 @@ def check_target(
     `leaving` are processes that will be gone before the restore. `caller` waits to take the job over,
     and `env` are its variables.
     """
-    saved = target.footprint
-    here = describe(settings)
+    saved, here = target.footprint, describe(settings)
     if saved.container and not (caller and caller.container):
         raise Refused("the job ran in a container. Start `ranksnap run --restore` in a new one of its image.")
+    if saved.own_network and not (caller or target.trial):
+        raise Refused("the job had a network of its own. Start `ranksnap run --restore` in the next one.")
     owner = owner_of(caller) if caller else saved.owner or owner_named(saved.user)
     root = JobRoot(Path(f"/proc/{caller.pid if caller else 'self'}/root"), owner)
+    if caller:
+        demand_present(caller)
+    with network_namespace.entered(caller):
+        if caller and caller.network:
+            here = interfaces.from_inside(here, here.node, root)
+        return _compare(settings, target, here, root, leaving, caller, env)
+
+
+def _compare(
+    settings: Settings,
+    target: Target,
+    here: Host,
+    root: JobRoot,
+    leaving: list[int],
+    caller: Caller | None,
+    env: Mapping[str, str],
+) -> TargetChecked:
+    saved = target.footprint
+    granted: Granted = (
+        partial(devices.openable, root, caller.cgroups) if caller and caller.container else list
+    )
+    if caller:
+        here = here.replace(rdma=local_devices(granted))
     if saved.gpu.ranks:
         access = Access(partial(devices.openable, root, caller.cgroups if caller else ()), env)
         here = here.replace(gpu=local_gpus(paths.tools(), access))
@@ -96,8 +119,8 @@ def check_target(
     obstacle = translation.obstacle(paths.tools()) if wanted else ""
     translates = wanted and not obstacle
     problems = [
-        *(() if saved.files_only else _hardware_problems(saved, here)),
-        *_port_problems(saved, here, leaving, translates),
+        *(() if saved.files_only else _hardware_problems(saved, here, granted)),
+        *(() if saved.own_network and not caller else _port_problems(saved, here, leaving, translates)),
         *files.summary(),
     ]
     gpu_map = {}
@@ -120,7 +143,7 @@ def demand_spare_room(saved: Footprint, node: str) -> None:
         raise Refused(f"{short} for this image and for a checkpoint of the job that runs there. {remedy}")
 
 
-def _hardware_problems(saved: Footprint, here: Host) -> Iterator[str]:
+def _hardware_problems(saved: Footprint, here: Host, granted: Granted) -> Iterator[str]:
     old = saved.host
     if here.machine != old.machine:
         yield f"{here.node} is {here.machine} and {old.node} was {old.machine}. Choose a node of that kind."
@@ -136,7 +159,7 @@ def _hardware_problems(saved: Footprint, here: Host) -> Iterator[str]:
             f"{', '.join(sorted(needed))} on {old.node}. Bring its ports up, or choose another node."
         )
     else:
-        yield from shortfalls(saved.rdma.needs, here.node)
+        yield from shortfalls(saved.rdma.needs, here.node, granted)
     if short := Image.shortage(here.node, saved.memory_bytes + saved.gpu.bytes):
         yield f"{short}. Free some room."
 
@@ -150,14 +173,6 @@ def _port_problems(saved: Footprint, here: Host, leaving: list[int], translates:
     for protocol, port in dict.fromkeys((binding.protocol, binding.port) for binding in busy):
         kind = "port" if protocol == "tcp" else "UDP port"
         yield f"{kind} {port} is in use on {here.node}, where the job listens. Free the port."
-
-
-def _addresses() -> Iterator[Address]:
-    for interface, addresses in psutil.net_if_addrs().items():
-        for address in (a for a in addresses if a.family in (socket.AF_INET, socket.AF_INET6)):
-            ip = ip_address(address.address.partition("%")[0])
-            if not ip.is_loopback and not (ip.version == 6 and ip.is_link_local):
-                yield Address(interface=interface, ip=str(ip))
 
 
 @cache

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from ranksnap import release
-from ranksnap.model import steps
+from ranksnap.model import places, steps
 from ranksnap.model.attempt import Call
 from ranksnap.model.errors import RankLost, StepError
 from ranksnap.model.events import NewEvent, NodeLeft
@@ -40,6 +40,10 @@ class Relay:
     progress: Callable[[], AbstractAsyncContextManager[Callable[[int], None]]]
     """Gives a function that takes the bytes which a transfer has done so far."""
 
+    def place(self, call: Call) -> str:
+        """What the job's records call this node."""
+        return places.place(self.settings.node, call.attempt.part)
+
     def passing_on(self, row: Step[Any, Any]) -> Callable[[Call, Any], Awaitable[Any]]:
         """All that the agent does for a step, or an undo, that is the keeper's alone."""
         undone = next((step for step in steps.BY_NAME.values() if step.undo is row), None)
@@ -57,7 +61,7 @@ class Relay:
 
     async def with_criu(self, step: Step[A, R], call: Call, argument: A) -> R:
         log = JobFolder.of(call.keeper).criu_log
-        async with criu_log_kept(self.store, log, call.attempt.operation, self.settings.node, step):
+        async with criu_log_kept(self.store, log, call.attempt.operation, self.place(call), step):
             return await self.step(step, call, argument)
 
     async def _undo(self, step: Step[Any, Any], call: Call, tables: IdTables) -> Revived:
@@ -78,7 +82,7 @@ class Relay:
             return Presence(departure=self.departure(call, gone))
 
     def departure(self, call: Call, gone: keepers.KeeperGone) -> NewEvent:
-        node = self.settings.node
+        node = self.place(call)
         return gone.departure or departure_event(call.attempt.job, node, call.keeper, "agent", "lost")
 
     def demand_release(self, call: Call) -> None:

@@ -136,11 +136,12 @@ class RestoreSteps(Relay):
         return filling
 
     def _expect(self, call: Call, placement: Placement) -> None:
+        run = self.agent.waiting.find(call.keeper)
         stay = Stay(
             job=call.attempt.job,
-            node=self.settings.node,
+            node=self.place(call),
             keeper=call.keeper,
-            user=placement.image.footprint.user,
+            user=run.caller.user if run else placement.image.footprint.user,
             size=placement.size,
             index=placement.image.index,
         )

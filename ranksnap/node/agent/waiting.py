@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from ranksnap.model import places
 from ranksnap.model.errors import Refused, StepError, Unavailable
 from ranksnap.model.job import Member
 from ranksnap.model.triggers import Arrival, Choice, Gathering
@@ -29,6 +30,12 @@ class Run:
 
     def orders(self) -> dict[str, Any]:
         return {"launch": self.launch, "caller": self.caller, "handle": self.connection.fileno()}
+
+    def place(self, node: str) -> str:
+        """Callers with networks of their own can share a node, as members of one job."""
+        if not self.caller.network or self.launch.size == 1:
+            return node
+        return places.place(node, self.caller.pod.name if self.caller.pod else f"net-{self.caller.network}")
 
     def tell(self, note: str | None, *, waiting: bool, early: bool = False) -> None:
         wire.offer_json(self.connection, Waiting(kind="waiting", note=note, waiting=waiting, early=early))
@@ -58,7 +65,9 @@ class WaitingRuns:
     async def resume(self, run: Run, member: Member) -> bool:
         """True once the job has been restored, and False if the command is to start afresh."""
         launch, loop = run.launch, asyncio.get_running_loop()
-        if any((o.launch.job, o.caller.uid) == (launch.job, run.caller.uid) for o in self._runs.values()):
+        node = places.machine_of(member.node)
+        rivals = ((o.launch.job, o.caller.uid, o.place(node)) for o in self._runs.values())
+        if (launch.job, run.caller.uid, member.node) in rivals:
             raise Refused(f"another `ranksnap run` already waits for job {launch.job} on {member.node}.")
         arrival = Arrival(
             job=launch.job, size=launch.size, member=member, index=launch.index, others=launch.others

@@ -29,6 +29,9 @@ def become(order: Spawn, fds: list[int]) -> NoReturn:
             os.sched_setaffinity(0, caller["cpus"])
     with _trying("give the job its caller's priority", "Give the agent CAP_SYS_NICE."):
         os.setpriority(os.PRIO_PROCESS, 0, caller["nice"])
+    if (score := caller.get("oom_score_adj")) is not None:
+        with suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
+            file.write(b"%d" % score)  # which cannot be lowered without CAP_SYS_RESOURCE
     os.umask(caller["umask"])
     if order["env"].get("RANKSNAP_IO_URING") != "1":
         seccomp.install(seccomp.NO_IO_URING)

@@ -6,6 +6,7 @@ import stat
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 
 from ranksnap.model.host import OpenFile, Role
 from ranksnap.node.job_files import digests
@@ -26,7 +27,7 @@ _PUT_BACK = "Put it back, or save it with --include."
 
 def bound_names() -> dict[int, str]:
     """Of the node's Unix sockets, by inode, as each was given to `bind`."""
-    rows = (line.split(b" ", 6) for line in processes.read(os.getpid(), "net/unix").split(b"\n")[1:])
+    rows = (line.split(b" ", 6) for line in Path("/proc/thread-self/net/unix").read_bytes().split(b"\n")[1:])
     ends = (row[6].lstrip().partition(b" ") for row in rows if len(row) == 7)
     return {int(inode): os.fsdecode(name) for inode, _, name in ends if name and inode.isdigit()}
 

@@ -19,7 +19,7 @@ from ranksnap.node.keeper.deputy import Deputy
 from ranksnap.node.keeper.handle import Handle
 from ranksnap.node.keeper.keeper import Keeper
 from ranksnap.node.keeper.rehearsal import trial
-from ranksnap.node.linux import wire
+from ranksnap.node.linux import network_namespace, wire
 from ranksnap.node.state.job_folder import JobFolder
 from ranksnap.node.state.keeper_protocol import Orders, RehearsalOrders
 
@@ -31,9 +31,25 @@ def main() -> None:
     orders = _fork_on_orders()
     if isinstance(orders, RehearsalOrders):
         trial.main(orders)
+    _join_network(orders)
     deputy = Deputy()
     deputy.run(partial(_keep, orders, deputy))
     os._exit(0)
+
+
+def _join_network(orders: Orders) -> None:
+    """Ahead of the deputy, so that every keeper, and all that one starts, is in the job's network."""
+    try:
+        network_namespace.move_in(orders.caller)
+    except (RanksnapError, OSError) as error:
+        log.exception("the keeper cannot enter its caller's network")
+        if orders.handle is not None:
+            failed = wire.Failed(
+                kind="error", error=explained(error, f"the job's keeper on {orders.stay.node}")
+            )
+            wire.offer_json(socket.socket(fileno=orders.handle), failed)
+        JobFolder.of(orders.stay.keeper).socket.unlink(missing_ok=True)
+        os._exit(0)
 
 
 def _keep(orders: Orders, deputy: Deputy) -> None:

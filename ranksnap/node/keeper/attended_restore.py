@@ -34,7 +34,11 @@ class AttendedRestore(RestoreSteps):
 
 def _demand_no_gain(old: Caller, new: Caller, node: str) -> None:
     """The processes come back with the rights that they had, so the caller must still have them."""
-    if (old.uid, old.container) != (new.uid, new.container):
+    if old.pod and new.pod and old.user == new.user and old.uid != new.uid:
+        raise Refused(
+            f"the job ran as user {old.uid}, and this pod runs as {new.uid}. Set runAsUser to match."
+        )
+    if (old.uid, old.container) != (new.uid, new.container) or (old.pod and old.user != new.user):
         raise Refused(f"the checkpoint belongs to {old.user}, and you are {new.user} on {node}.")
     if old.user_namespace != new.user_namespace:
         had = "had a user namespace" if old.user_namespace else "had no user namespace"

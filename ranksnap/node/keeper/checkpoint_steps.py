@@ -110,14 +110,15 @@ class CheckpointSteps(KeeperSteps):
         if problems := [*found.problems, *gpu.problems, *rdma.problems, *shortages]:
             raise Refused("\n".join(problems))
         footprint = Footprint(
-            host=host,
+            host=job.seen_from_inside(host),
             user=self._stay.user,
             gpu=gpu,
             rdma=rdma,
             memory_bytes=found.memory_bytes,
             sockets=tuple(e.socket() for e in tcp.held_by(job.pids()) if e.state == tcp.LISTEN),
             container=job.caller.container,
-            network=job.addresses.survey(job.pids()),
+            network=job.addresses.survey(job.pids(), own_network=bool(job.caller.network)),
+            own_network=bool(job.caller.network),
         )
         self._footprint, of_files = file_steps.survey(job, self.attempt, footprint, self._stay.size)
         switches = rdma_switches.warnings(ranks) if self._stay.size > 1 else ()

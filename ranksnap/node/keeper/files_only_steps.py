@@ -36,6 +36,7 @@ class FilesOnlySteps(KeeperSteps):
             rdma=RdmaUse(),
             memory_bytes=0,
             container=job.caller.container,
+            own_network=bool(job.caller.network),
             files_only=True,
             owner=owner_of(job.caller),
         )

@@ -30,7 +30,7 @@ from ranksnap.node.keeper.memo import Memo
 from ranksnap.node.keeper.orphans import Orphans
 from ranksnap.node.keeper.restore_steps import RestoreSteps
 from ranksnap.node.keeper.workload import Workload
-from ranksnap.node.linux import processes
+from ranksnap.node.linux import network_namespace, processes
 from ranksnap.node.linux.caller import surprise
 from ranksnap.node.state import keeper_protocol as protocol
 from ranksnap.node.state.job_folder import JobFolder, departure_event
@@ -217,7 +217,8 @@ class Keeper:
                 return Done()
             case protocol.CENSUS:
                 ranks = job.processes()
-                return protocol.Census(processes=tuple(ranks), devices=job.verbs.survey(ranks).devices)
+                census = protocol.Census(processes=tuple(ranks), devices=job.verbs.survey(ranks).devices)
+                return census if network_namespace.is_nodes() else census.replace(network=os.getpid())
             case steps.EXCHANGE_KEYS:
                 return job.verbs.exchange_keys(job.processes(), argument)
             case steps.STOP:

@@ -2,13 +2,14 @@
 
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from ranksnap.model.errors import StepError
+from ranksnap.model.host import Host
 from ranksnap.model.job import Departure
 from ranksnap.model.process import Process
 from ranksnap.node.criu.criu import Criu
@@ -20,6 +21,7 @@ from ranksnap.node.job_files.root import JobRoot, owner_of
 from ranksnap.node.linux import processes, tcp
 from ranksnap.node.linux.caller import Caller
 from ranksnap.node.linux.network_lock import NetworkLock
+from ranksnap.node.network import interfaces
 from ranksnap.node.network.addresses import Addresses, AddressesMemo
 from ranksnap.node.ranks.collectives import Cut
 from ranksnap.node.ranks.hooks import Hooks
@@ -88,7 +90,7 @@ class Workload:
         self._control = control = shm.seen_from(self.namespaces.root, shm.CONTROL)
         self.gate = Gate(control)
         self.gpus = Gpus(tools, gpu_call_seconds, self.gate, changed)
-        self.verbs = Verbs(control, changed, self.gpus.wake)
+        self.verbs = Verbs(control, changed, self.gpus.wake, self._granted)
         self.cut = Cut(control)
         self.hooks = Hooks(control)
         self.network = NetworkLock(tools)
@@ -121,6 +123,17 @@ class Workload:
 
     def files(self) -> JobRoot:
         return JobRoot(self.namespaces.root, owner_of(self.caller))
+
+    def seen_from_inside(self, host: Host) -> Host:
+        return interfaces.from_inside(host, self.node, self.files()) if self.caller.network else host
+
+    def _granted(self, wanted: Mapping[str, int]) -> Collection[str]:
+        """Of the RDMA devices. A device plugin grants some of the node's to a container."""
+        return (
+            devices.openable(self.files(), self.caller.cgroups, wanted)
+            if self.namespaces.container
+            else wanted
+        )
 
     def gpu_access(self) -> Access:
         return Access(partial(devices.openable, self.files(), self.caller.cgroups), self.launch.env)

@@ -8,16 +8,19 @@ import socket
 import struct
 from array import array
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ranksnap.model.errors import Refused
+from ranksnap.model.pod import Pod
 from ranksnap.model.record import Record
 from ranksnap.node.linux import cgroups
-from ranksnap.node.linux.processes import read, read_status
+from ranksnap.node.linux.processes import ends_within, read, read_status, stat_fields
 from ranksnap.node.linux.syscalls import closing
 
-_SO_PEERGROUPS = 59
+_SO_PEERGROUPS, _SO_PEERPIDFD = 59, 77
+_SIOCGSKNS = 0x894C
+_GONE = "the `ranksnap run` that called has ended."
 _NS_GET_USERNS = 0xB701
 _ELSEWHERE = "the caller is in a chroot, or among the mounts of a user namespace that it is not in."
 _CAP_SYS_PTRACE, _CAP_SYS_ADMIN = 1 << 19, 1 << 21
@@ -48,6 +51,14 @@ class Caller(Record):
     Its ids here are the node's. CRIU cannot restore TCP or choose PIDs in such a namespace, so the job runs
     outside it, as a container's does, with no capability and no way to gain one.
     """
+    network: int | None = None
+    """The inode of its network namespace, unless that is the node's."""
+    pod: Pod | None = None
+    """Set once the node's container runtime has vouched for it."""
+    born: str | None = None
+    """When it started, which tells it from a later process with its pid."""
+    oom_score_adj: int | None = None
+    """A container's, by which Kubernetes says whose processes go first when memory runs out."""
 
     def remote(self) -> "Caller":
         return self.replace(pid=None, cgroups=(), cpus=())
@@ -58,6 +69,8 @@ class Caller(Record):
 
     @property
     def user(self) -> str:
+        if self.pod:
+            return self.pod.user
         if self.container:
             return f"container:{self.uid}"
         try:
@@ -69,17 +82,15 @@ class Caller(Record):
 def identify(connection: socket.socket) -> Caller:
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     pid, uid, gid = _CREDENTIALS.unpack(credentials)
-    status = read_status(pid)
+    born, status = _birth(pid), read_status(pid)
     if not _is_user(pid, uid):
         raise Refused("the agent cannot see the calling process. Run both in the same PID namespace.")
     if user_namespace := not _shares(pid, "ns/user"):
         _demand_enterable(pid)
     if container := user_namespace or not _shares(pid, "root"):
         _demand_no_profile(pid)
-    if not _shares(pid, "ns/net"):
-        raise Refused("the caller is in another network namespace than the agent. Run both in the node's.")
     ours = cgroups.folders(os.getpid())
-    return Caller(
+    caller = Caller(
         pid=pid,
         uid=uid,
         gid=gid,
@@ -93,7 +104,29 @@ def identify(connection: socket.socket) -> Caller:
         capabilities=0 if user_namespace else _capabilities(status, uid, container),
         container=container,
         user_namespace=user_namespace,
+        network=_own_network(pid),
+        born=born,
+        oom_score_adj=int(read(pid, "oom_score_adj") or 0) if container else None,
     )
+    _demand_peer(connection, pid)
+    demand_present(caller)
+    return caller
+
+
+def demand_present(caller: Caller) -> None:
+    """After a look at its pid. It may have handed its connection on and ended, for another to get the pid."""
+    if not caller.pid or caller.born not in (None, _birth(caller.pid)):
+        raise Refused(_GONE)
+
+
+@contextmanager
+def opened_part(caller: Caller, part: str) -> Iterator[int]:
+    """One of its namespaces, or its root folder."""
+    with closing(os.open(f"/proc/{caller.pid}/{part}", os.O_RDONLY)) as fd:
+        demand_present(caller)
+        if part == "ns/net" and os.fstat(fd).st_ino != caller.network:
+            raise Refused("the caller has changed its network namespace since it called.")
+        yield fd
 
 
 def surprise(caller: Caller) -> str | None:
@@ -124,9 +157,7 @@ def opened_mounts(caller: Caller | None) -> Iterator[list[int]]:
         def is_ours(fd: int, part: str) -> bool:
             return os.path.samestat(os.fstat(fd), os.stat(f"/proc/self/{part}"))
 
-        mounts, root = (
-            kept(os.open(f"/proc/{caller.pid}/{part}", os.O_RDONLY)) for part in ("ns/mnt", "root")
-        )
+        mounts, root = (stack.enter_context(opened_part(caller, part)) for part in ("ns/mnt", "root"))
         if caller.user_namespace and _is_user(caller.pid, caller.uid):
             yield [mounts, root]  # of which init and CRIU trust nothing
             return
@@ -139,6 +170,41 @@ def opened_mounts(caller: Caller | None) -> Iterator[list[int]]:
             raise Refused("the caller has changed its root folder since it called.")
         # Entering the namespace that the keeper is in already would only undo its own chroot.
         yield [] if is_ours(mounts, "ns/mnt") else [mounts, root]
+
+
+def _birth(pid: int) -> str:
+    return "".join(stat_fields(pid)[19:20])
+
+
+def _demand_peer(connection: socket.socket, pid: int) -> None:
+    """The process that connected may have ended before the agent looked, and another have its pid."""
+    try:
+        with closing(connection.getsockopt(socket.SOL_SOCKET, _SO_PEERPIDFD)) as pidfd:
+            if ends_within(pidfd, 0):
+                raise Refused(_GONE)
+    except OSError as error:
+        if error.errno != errno.ENOPROTOOPT:
+            raise Refused(_GONE) from None
+        # Before Linux 6.5. A connection belongs to its maker's network, which a pod has to itself.
+        with suppress(PermissionError), closing(fcntl.ioctl(connection, _SIOCGSKNS)) as network:
+            if not os.path.samestat(os.fstat(network), os.stat(f"/proc/{pid}/ns/net")):
+                raise Refused(_GONE) from None
+
+
+def _own_network(pid: int) -> int | None:
+    if _shares(pid, "ns/net"):
+        return None
+    with (
+        closing(os.open(f"/proc/{pid}/ns/net", os.O_RDONLY)) as network,
+        closing(fcntl.ioctl(network, _NS_GET_USERNS)) as owner,
+    ):
+        # The keeper and CRIU will work in it as root.
+        if not os.path.samestat(os.fstat(owner), os.stat("/proc/self/ns/user")):
+            raise Refused(
+                "the caller's network namespace belongs to a user namespace, whose user could change it at "
+                "any time. Run it in the node's network."
+            )
+        return os.fstat(network).st_ino
 
 
 def _groups(connection: socket.socket) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""The node's TCP sockets, and which of them are a job's."""
+"""The TCP sockets of this thread's network namespace, and which of them are a job's."""
 
 import errno
 import socket
@@ -59,7 +59,7 @@ def _endpoint(text: str) -> Endpoint:
 
 def table(protocol: str = "tcp") -> Iterator[Entry]:
     """UDP's has the same columns."""
-    for path in Path(f"/proc/self/net/{protocol}"), Path(f"/proc/self/net/{protocol}6"):
+    for path in (Path(f"/proc/thread-self/net/{protocol}{version}") for version in ("", "6")):
         for line in path.read_text().splitlines()[1:] if path.exists() else ():
             row = line.split()
             yield Entry(row[1], row[2], int(row[3], 16), int(row[4].partition(":")[2], 16), int(row[9]))

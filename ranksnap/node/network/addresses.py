@@ -41,8 +41,9 @@ class Addresses:
     def _namespace(self) -> int:
         return os.stat(f"/proc/{self._init}/ns/pid").st_ino
 
-    def survey(self, pids: Sequence[int]) -> NetworkUse:
-        others = listeners.of_others(pids)
+    def survey(self, pids: Sequence[int], *, own_network: bool = False) -> NetworkUse:
+        """What else listens in a pod does not stay at its address: the next pod has its own."""
+        others = {} if own_network else listeners.of_others(pids)
         services = {
             (other.protocol, other.port)
             for inode, other in others.items()

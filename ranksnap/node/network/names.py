@@ -18,17 +18,41 @@ from ranksnap.node.linux import syscalls
 
 _HOSTS = "/etc/hosts"
 _MOST_BYTES = 16 << 20
+_MOST_OF_POD = 64 << 10
+"""Its user writes the file, and the names go into the manifest."""
 _PATIENCE_SECONDS = 1.0
 _NAME = re.compile(r"(?!localhost\b|ip6-)[\w.-]{1,253}", re.ASCII)
 
 
 def own(addresses: Collection[str]) -> tuple[HostNames, ...]:
     """The hostname as it resolves here, and all that /etc/hosts has for these addresses."""
-    hostname, found = socket.gethostname(), dict[str, dict[str, None]]()
-    lookup, answer = _looked_up(hostname)
+    lookup, answer = _looked_up(socket.gethostname())
     lookup.join(_PATIENCE_SECONDS)
     listed = _parsed(Path(_HOSTS).read_bytes()) if os.path.exists(_HOSTS) else ()
-    for ip, names in (*listed, *answer):
+    return _own_lines((*listed, *answer), addresses)
+
+
+def of_pod(root: JobRoot, addresses: Collection[str]) -> tuple[HostNames, ...]:
+    """What its own /etc/hosts has for them, with the short forms that a cluster's search list completes.
+
+    DNS would give a new pod's real address, which may be the one that the job knows another pod by.
+    """
+    hosts = b""
+    with suppress(OSError), root.find(root.resolve(_HOSTS)) as found, root.reading(found) as fd:
+        hosts = os.read(fd, _MOST_OF_POD)
+    lines = [(ip, [form for name in names for form in _forms(name)]) for ip, names in _parsed(hosts)]
+    return _own_lines(lines, addresses)
+
+
+def _forms(name: str) -> list[str]:
+    """A pod's full name is HOST.SUBDOMAIN.NAMESPACE.svc.DOMAIN."""
+    labels = name.split(".")
+    return [name, *(".".join(labels[:count]) for count in (2, 3, 4) if labels[3:4] == ["svc"])]
+
+
+def _own_lines(lines: Iterable[tuple[str, list[str]]], addresses: Collection[str]) -> tuple[HostNames, ...]:
+    hostname, found = socket.gethostname(), dict[str, dict[str, None]]()
+    for ip, names in lines:
         if ip in addresses or (ip_address(ip).is_loopback and hostname in names):
             found.setdefault(ip, {}).update(dict.fromkeys(filter(_NAME.fullmatch, names)))
     return tuple(HostNames(ip=ip, names=tuple(names)) for ip, names in found.items() if names)

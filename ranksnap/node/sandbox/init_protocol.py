@@ -38,6 +38,7 @@ class User(TypedDict):
     umask: int
     no_new_privileges: bool
     capabilities: int
+    oom_score_adj: NotRequired[int | None]
 
 
 class Spawn(TypedDict):

@@ -78,7 +78,8 @@ class Image:
 
     @classmethod
     def of(cls, attempt: Attempt) -> "Image":
-        return cls(cls.home() / f"{attempt.operation}.{attempt.job}", attempt.number)
+        part = f"+{attempt.part}" if attempt.part else ""
+        return cls(cls.home() / f"{attempt.operation}.{attempt.job}{part}", attempt.number)
 
     @classmethod
     def all(cls) -> list["Image"]:
@@ -87,7 +88,7 @@ class Image:
     @property
     def job_and_operation(self) -> tuple[str, str]:
         operation, _, job = self.folder.name.partition(".")
-        return job, operation
+        return job.partition("+")[0], operation
 
     def pages_among(self, names: Iterable[str]) -> set[str]:
         """The GPUs' data, which a restore streams. Names are relative to the folder."""

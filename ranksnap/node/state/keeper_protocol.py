@@ -110,6 +110,8 @@ class LeaseState(Record):
 class Census(Record):
     processes: tuple[Process, ...] = ()
     devices: tuple[RdmaDevice, ...] = ()
+    network: int | None = None
+    """A process in the job's network namespace, unless that is the node's."""
 
 
 class Reply(Record):

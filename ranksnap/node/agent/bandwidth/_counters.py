@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from ranksnap.model.rdma import RdmaDevice
-from ranksnap.node.linux import netlink, processes
+from ranksnap.node.linux import netlink, network_namespace, processes
 
 _CLASSES = Path("/sys/class")
 _LARGEST_ROCE_PACKET = 4200
@@ -77,6 +77,8 @@ def link_counter(address: str, devices: Sequence[RdmaDevice]) -> tuple[Path, int
     if devices:
         count = DeviceCounter(devices[0]).count
         return count.path, count.unit
+    if not network_namespace.is_nodes():
+        return None  # a pod's link has no file in the node's /sys
     for interface, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
             return _CLASSES / "net" / interface.partition(":")[0] / "statistics/rx_bytes", 1

@@ -11,61 +11,83 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from subprocess import PIPE
+from typing import TypeVar
 
 from ranksnap.model.bandwidth import ProbeAddress, Samples, Transport
 from ranksnap.model.rdma import RdmaDevice
 from ranksnap.node.agent.bandwidth._counters import link_counter
+from ranksnap.node.linux import network_namespace
+
+T = TypeVar("T")
 
 _FIRST_IN_LINE = -20
 _DEADLINE_SECONDS = 45.0
 """Less than the step's, so that the job's other figures are still reported."""
 
 
-async def open_probe(address: str, devices: Sequence[RdmaDevice]) -> ProbeAddress:
-    """Start a server that goes away after one probe, or after half a minute without one."""
+async def open_probe(address: str, devices: Sequence[RdmaDevice], network: int | None = None) -> ProbeAddress:
+    """Start a server that goes away after one probe, or after half a minute without one.
+
+    `network` is a process in the job's network namespace, unless that is the node's.
+    """
     transport: Transport = "rdma" if devices else "tcp"
     probe = ProbeAddress(
         host=address, port=0, token=secrets.token_hex(16), transport=transport, both_ways=not devices
     )
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
-        listener = await asyncio.to_thread(socket.create_server, (address, 0), family=family)
+        listener = await asyncio.to_thread(
+            _within, network, lambda: socket.create_server((address, 0), family=family)
+        )
     except OSError as error:
         return probe.replace(error=f"cannot listen: {error}")
     probe = probe.replace(port=listener.getsockname()[1])
-    threading.Thread(target=_serve, args=(probe, devices, listener), daemon=True).start()
+    threading.Thread(target=_serve, args=(probe, devices, listener, network), daemon=True).start()
     return probe
 
 
-async def run_probe(peer: ProbeAddress, devices: Sequence[RdmaDevice], seconds: float) -> Samples:
+async def run_probe(
+    peer: ProbeAddress, devices: Sequence[RdmaDevice], seconds: float, network: int | None = None
+) -> Samples:
     """In one direction. A probe that fails gives a note and no samples."""
     try:
-        rates = json.loads(await asyncio.to_thread(_run_end, peer, devices, seconds))
+        rates = json.loads(
+            await asyncio.to_thread(_within, network, lambda: _run_end(peer, devices, seconds))
+        )
     except OSError as error:
         return _failed(peer, error)
     return Samples(rates=rates, transport=peer.transport)
 
 
 async def run_both_ways(
-    peer: ProbeAddress, address: str, devices: Sequence[RdmaDevice], seconds: float
+    peer: ProbeAddress,
+    address: str,
+    devices: Sequence[RdmaDevice],
+    seconds: float,
+    network: int | None = None,
 ) -> tuple[Samples, Samples]:
     """As `run_probe` and in the other direction, with what else the link carried. `address` is ours."""
     if not peer.both_ways:
-        return await run_probe(peer, devices, seconds), Samples()
+        return await run_probe(peer, devices, seconds, network), Samples()
 
     def run() -> str:
         counter = _counter_options(address, devices if peer.transport == "rdma" else ())
         return _run_end(peer, devices, seconds, options=["--both-ways", *counter])
 
     try:
-        ways = json.loads(await asyncio.to_thread(run))
+        ways = json.loads(await asyncio.to_thread(_within, network, run))
     except OSError as error:
         return _failed(peer, error), _failed(peer, error)
     there, back = (Samples(rates=rates, others=others, transport=peer.transport) for rates, others in ways)
     return there, back
+
+
+def _within(network: int | None, work: Callable[[], T]) -> T:
+    with network_namespace.beside(network):
+        return work()
 
 
 def _failed(peer: ProbeAddress, error: OSError) -> Samples:
@@ -77,9 +99,11 @@ def _counter_options(address: str, devices: Sequence[RdmaDevice]) -> list[str]:
     return ["--counter", *map(str, counter)] if counter else []
 
 
-def _serve(probe: ProbeAddress, devices: Sequence[RdmaDevice], listener: socket.socket) -> None:
+def _serve(
+    probe: ProbeAddress, devices: Sequence[RdmaDevice], listener: socket.socket, network: int | None
+) -> None:
     # The client reports what goes wrong, since it sees the connection end.
-    with listener, suppress(OSError):
+    with listener, suppress(OSError), network_namespace.beside(network):
         _run_end(probe, devices, 0, listener.fileno(), options=_counter_options(probe.host, devices))
 
 

@@ -10,25 +10,32 @@ from ranksnap.model.bandwidth import LOOK, Samples, Transport
 from ranksnap.model.process import Process
 from ranksnap.model.rdma import RdmaDevice
 from ranksnap.node.agent.bandwidth._counters import DeviceCounter, SocketCounter
+from ranksnap.node.linux import network_namespace
 from ranksnap.node.linux.processes import dead
 
 _MIN_INTERVALS = 8
 
 
 async def sample_traffic(
-    processes: Sequence[Process], devices: Sequence[RdmaDevice], seconds: float
+    processes: Sequence[Process], devices: Sequence[RdmaDevice], seconds: float, network: int | None = None
 ) -> Samples:
-    """From the counters of the job's RDMA devices, or of its TCP sockets if it has none."""
-    return await asyncio.to_thread(_sample, processes, devices, seconds)
+    """From the counters of the job's RDMA devices, or of its TCP sockets if it has none.
+
+    `network` is a process in the job's network namespace, unless that is the node's.
+    """
+    return await asyncio.to_thread(_sample, processes, devices, seconds, network)
 
 
-def _sample(processes: Sequence[Process], devices: Sequence[RdmaDevice], seconds: float) -> Samples:
+def _sample(
+    processes: Sequence[Process], devices: Sequence[RdmaDevice], seconds: float, network: int | None
+) -> Samples:
     transport: Transport = "rdma" if devices else "tcp"
     ports = {(device.name, device.port): device for device in devices}
     try:
         counters = [DeviceCounter(device).advance for device in ports.values()]
         counters = counters or [SocketCounter([process.pid for process in processes]).advance]
-        rates, cpu_share = _watch(counters, seconds)
+        with network_namespace.beside(network):
+            rates, cpu_share = _watch(counters, seconds)
     except (OSError, ValueError) as error:
         return Samples(transport=transport, note=f"its counters cannot be read: {error}")
     result = Samples(transport=transport, cpu_share=cpu_share)

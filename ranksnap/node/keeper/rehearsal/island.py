@@ -6,10 +6,12 @@ It has only a loopback link, which takes those of the node's addresses and link 
 import os
 import socket
 import struct
+from collections.abc import Sequence
 from ipaddress import IPv4Address, IPv6Address, ip_address
 
 import psutil
 
+from ranksnap.model.host import Address
 from ranksnap.node.criu.images import CriuImages
 from ranksnap.node.linux import netlink, syscalls, tcp
 
@@ -23,13 +25,14 @@ _MAIN_TABLE, _STATIC, _UNICAST = 254, 4, 1
 _FAMILIES = {4: socket.AF_INET, 6: socket.AF_INET6}
 
 
-def move_to(images: CriuImages) -> None:
-    """Takes this process there. What the node lacks is lacking there too, as it would be in a restore."""
+def move_to(images: CriuImages, of_pod: Sequence[Address] = ()) -> None:
+    """Takes this process there. What both the node and the pod lack is lacking there too, as in a restore."""
     sockets = images.of_kind("isk")
-    links = psutil.net_if_addrs()
-    nodes = {a.address.partition("%")[0] for own in links.values() for a in own}
+    found = psutil.net_if_addrs()
+    links = {*found, *(address.interface for address in of_pod)}
+    nodes = {a.address.partition("%")[0] for own in found.values() for a in own} | {a.ip for a in of_pod}
     addresses = {ip_address(ip) for ip in nodes & {tcp.ip_of(s.src_addr) for s in sockets if s.src_addr}}
-    names = {name for s in sockets for name in (s.ifname, s.opts.so_bound_dev)} & set(links) - {"lo"}
+    names = {name for s in sockets for name in (s.ifname, s.opts.so_bound_dev)} & links - {"lo"}
     syscalls.unshare(syscalls.CLONE_NEWNET)
     _ask(_NEW_LINK, 0, _LINK.pack(socket.AF_UNSPEC, 0, _LOOPBACK, _UP, _UP))
     for name in names:

@@ -53,7 +53,7 @@ def _rehearse(orders: RehearsalOrders, asker: socket.socket) -> Done:
                 return Done(skipped=True, note="the job holds huge pages, which a copy would need as well")
             wanted = stand_ins.take_from(images)
             images.prepare(place.addresses if place else {}, set(place.outside if place else ()))
-            island.move_to(images)
+            island.move_to(images, saved.footprint.host.addresses if saved.footprint.own_network else ())
             stack.enter_context(stand_ins.furnished(scratch / "root", wanted))
             namespaces = Namespaces(None, lambda _: None, root=scratch / "root")
         except (OSError, StepError) as error:

@@ -1,9 +1,11 @@
 """This node's RDMA devices, as sysfs shows them."""
 
 import ipaddress
+import os
 import re
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
@@ -11,12 +13,16 @@ from pydantic import Field
 
 from ranksnap.model.rdma import RdmaDevice, RdmaNeed
 from ranksnap.model.record import Record
+from ranksnap.node.linux import network_namespace
 
 _SYSFS = Path("/sys/class/infiniband")
 _GAP = 16
 """GID tables have hundreds of slots and fill from the front, so this many empty ones end a scan."""
 FULL_MEMBER = 0x8000
 """The bit of a partition key that is not part of the partition's name."""
+
+Granted = Callable[[Mapping[str, int]], Collection[str]]
+"""Which of these paths a job can open, and lead to the devices of these numbers."""
 
 
 class Gid(Record):
@@ -76,10 +82,10 @@ def _gids(port: Path) -> tuple[Gid, ...]:
     return tuple(found)
 
 
-def _ips(gid: Gid) -> Iterator[Gid]:
+def _ips(gid: Gid, links: Path) -> Iterator[Gid]:
     """An IPoIB interface's hardware address ends with its port's GUID."""
     for name, addresses in sorted(psutil.net_if_addrs().items()):
-        netdev = _SYSFS.parent / "net" / name.partition(":")[0]
+        netdev = links / name.partition(":")[0]
         if _text(netdev / "address").replace(":", "")[24:] != gid.value[16:]:
             continue
         for address in addresses:
@@ -101,27 +107,43 @@ def _port(path: Path, partitions: bool) -> Port:
         link_layer=link_layer,
         lid=int(_text(path / "lid") or "0", 16),
         gids=gids,
-        ips=tuple(_ips(gids[0])) if gids and link_layer == "InfiniBand" else (),
+        ips=tuple(_ips(gids[0], path.parents[3] / "net")) if gids and link_layer == "InfiniBand" else (),
         partitions=_partitions(path) if partitions else {},
     )
 
 
 def _slot(device: Path) -> str:
-    name = (device / "device").resolve().name
+    name = link.readlink().name if (link := device / "device").is_symlink() else ""
     return name if re.fullmatch(r"[0-9a-f]+:[0-9a-f]{2}:[0-9a-f]{2}\.\d", name) else ""
 
 
-def scan(*, partitions: bool = False) -> tuple[Device, ...]:
+def _withheld(granted: Granted) -> set[str]:
+    """sysfs shows a container the devices that it has not been granted too."""
+    names, numbers = {}, {}
+    for verbs in _SYSFS.parent.glob("infiniband_verbs/uverbs*"):
+        if number := re.fullmatch(r"(\d+):(\d+)", _text(verbs / "dev")):
+            path = f"/dev/infiniband/{verbs.name}"
+            names[path], numbers[path] = _text(verbs / "ibdev"), os.makedev(*map(int, number.groups()))
+    return {names[path] for path in names.keys() - set(granted(numbers))} if names else set()
+
+
+def scan(*, partitions: bool = False, granted: Granted = list) -> tuple[Device, ...]:
     """Each of a port's partition keys, of which there are over a hundred, is a question to the card."""
-    return tuple(
-        Device(
-            name=path.name,
-            guid=int(_text(path / "node_guid").replace(":", "") or "0", 16),
-            ports=tuple(_port(port, partitions) for port in sorted(path.glob("ports/*"))),
-            slot=_slot(path),
+    withheld = _withheld(granted)
+    with ExitStack() as stack:
+        folder = _SYSFS
+        if not network_namespace.is_nodes():
+            folder = stack.enter_context(network_namespace.sysfs()) / "class/infiniband"
+        return tuple(
+            Device(
+                name=path.name,
+                guid=int(_text(path / "node_guid").replace(":", "") or "0", 16),
+                ports=tuple(_port(port, partitions) for port in sorted(path.glob("ports/*"))),
+                slot=_slot(path),
+            )
+            for path in sorted(folder.glob("*"))
+            if path.name not in withheld
         )
-        for path in sorted(_SYSFS.glob("*"))
-    )
 
 
 def describe(device: Device, port: Port, gid_index: int | None = None) -> RdmaDevice:
@@ -136,6 +158,8 @@ def describe(device: Device, port: Port, gid_index: int | None = None) -> RdmaDe
     return RdmaDevice(name=device.name, port=port.number, gid_index=gid.index, netdev=gid.netdev)
 
 
-def local_devices() -> tuple[RdmaDevice, ...]:
+def local_devices(granted: Granted = list) -> tuple[RdmaDevice, ...]:
     """The ports that are up."""
-    return tuple(describe(device, port) for device in scan() for port in device.ports if port.active)
+    return tuple(
+        describe(device, port) for device in scan(granted=granted) for port in device.ports if port.active
+    )

@@ -15,7 +15,7 @@ from ranksnap.model.errors import StepError
 from ranksnap.model.rdma import RdmaNeed
 from ranksnap.model.record import Record
 from ranksnap.node.ranks.control import Channel
-from ranksnap.node.ranks.rdma.devices import FULL_MEMBER, Device, Gid, Port, scan
+from ranksnap.node.ranks.rdma.devices import FULL_MEMBER, Device, Gid, Granted, Port, scan
 from ranksnap.node.ranks.rdma.pairing import pair
 
 
@@ -88,7 +88,8 @@ def _pair_gids(virtual: Sequence[Gid], real: Sequence[Gid]) -> Iterator[tuple[Gi
 class Identity:
     """Kept in the control folder, so that it travels with a checkpoint."""
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Channel, granted: Granted = list) -> None:
+        self._granted = granted
         self._channel = channel
         self._changing = threading.Lock()
         """A survey may come beside any step."""
@@ -106,7 +107,7 @@ class Identity:
 
     def record(self) -> None:
         """Until the job has moved, it sees the node's devices as they are."""
-        here = {device.name: device for device in scan(partitions=True)}
+        here = {device.name: device for device in scan(partitions=True, granted=self._granted)}
         with self._changing:
             if (saved := self._load()).fixed:
                 fresh = {b.virtual.name: here.get(b.real.name, b.real) for b in _bindings(saved)}
@@ -122,7 +123,7 @@ class Identity:
 
     def settle(self) -> None:
         """For a job that has just been restored here."""
-        here = scan(partitions=True)
+        here = scan(partitions=True, granted=self._granted)
         with self._changing:
             saved = self._load()
             self._change(saved, fixed=True, stand_ins=pair(saved.devices, here, saved.needs))
@@ -144,7 +145,7 @@ class Identity:
 
     def bindings(self) -> list[Binding]:
         saved = self._load()
-        return _bindings(saved if saved.devices else _Saved(devices=scan()))
+        return _bindings(saved if saved.devices else _Saved(devices=scan(granted=self._granted)))
 
 
 def _bindings(saved: _Saved) -> list[Binding]:

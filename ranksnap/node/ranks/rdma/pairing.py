@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from operator import attrgetter
 
 from ranksnap.model.rdma import RdmaNeed
-from ranksnap.node.ranks.rdma.devices import FULL_MEMBER, Device, scan
+from ranksnap.node.ranks.rdma.devices import FULL_MEMBER, Device, Granted, scan
 
 Needs = Mapping[str, Collection[RdmaNeed]]
 """For each device that the job has open, by the job's name for it."""
@@ -73,9 +73,9 @@ def _serve(fitting: Mapping[str, Sequence[str]], owners: dict[str, str]) -> list
     return [name for name in fitting if name not in owners.values() and not find(name, set())]
 
 
-def shortfalls(needs: Needs, node: str) -> Iterator[str]:
+def shortfalls(needs: Needs, node: str, granted: Granted = list) -> Iterator[str]:
     """Why this node's devices cannot stand in for those of a saved job."""
-    offers = {new.name: _offers(new) for new in scan(partitions=True)} if needs else {}
+    offers = {new.name: _offers(new) for new in scan(partitions=True, granted=granted)} if needs else {}
     fitting = {name: [new for new in offers if {*needs[name]} <= offers[new]] for name in needs}
     for name in _serve(fitting, {}):
         wanted = ", ".join(map(str, needs[name]))

@@ -14,6 +14,7 @@ from ranksnap.model.steps import KeyRound, KeyStanding
 from ranksnap.node.linux.processes import DMABUF, descriptors
 from ranksnap.node.ranks.control import Answer, Channel, printable
 from ranksnap.node.ranks.rdma.answers import rows
+from ranksnap.node.ranks.rdma.devices import Granted
 from ranksnap.node.ranks.rdma.identity import Identity, virtual_addresses
 from ranksnap.node.ranks.rdma.packing import pack, unpack
 from ranksnap.node.ranks.rdma.use import Use
@@ -59,6 +60,7 @@ class Verbs:
         control: Path,
         changed: Callable[[], None] = lambda: None,
         wake_gpus: Callable[[Sequence[Process]], None] = lambda _: None,
+        granted: Granted = list,
     ) -> None:
         """`changed` is called when `awaiting_keys` has. After `wake_gpus`, those ranks may call CUDA."""
         self._changed = changed
@@ -66,7 +68,7 @@ class Verbs:
         self._restored = False
         """From a rebuild until the release."""
         self._channel = Channel(control, "verbs", _ANSWER_SECONDS)
-        self._identity = Identity(self._channel)
+        self._identity = Identity(self._channel, granted)
         self._turn = threading.Lock()
         """Keeps an operation from taking the ranks in the middle of `exchange_keys`."""
         self._held = False

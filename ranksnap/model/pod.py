@@ -1,0 +1,44 @@
+"""A container of a Kubernetes pod, as its node's container runtime knows it."""
+
+from ranksnap.model.record import Record
+
+_POD, _CONTAINER = "pod:", "container:"
+
+
+class PodUse(Record):
+    """What a saved job needs of its next pod."""
+
+    namespace: str
+    image: str
+    """The digest of the image's configuration, which covers its layers, and is the same on every node."""
+    image_name: str = ""
+    volumes: tuple[str, ...] = ()
+    """Where those of its emptyDirs that travel are mounted."""
+
+
+class Pod(Record):
+    namespace: str
+    name: str
+    uid: str
+    container: str
+    image: str
+    image_name: str = ""
+    entrypoint: tuple[str, ...] = ()
+    arguments: tuple[str, ...] = ()
+    """The image's CMD, which a pod's `args` replace."""
+    volumes: tuple[str, ...] = ()
+    """Where it can write to folders that end with the pod: emptyDirs, and the volumes of its image."""
+
+    @property
+    def user(self) -> str:
+        return _POD + self.namespace
+
+
+def inherits(user: str, owner: str, job: str) -> bool:
+    """Whether `user` may have what `owner` has, or has left, under the name `job`.
+
+    Before nodes verified pods, a pod's job belonged to `container:UID`, and only its name told its namespace.
+    """
+    if user.startswith(_POD) and owner.startswith(_CONTAINER):
+        return job.startswith(f"{user.removeprefix(_POD)}.")
+    return user == owner
