@@ -1,6 +1,7 @@
 """The verdict of a real restore, over a link that is as it was and over one that is really slowed."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import pytest
 
@@ -42,32 +43,52 @@ def running(lab, job, commands, ready):
         lab.ranksnap("kill", job, check=False)
 
 
-@contextmanager
-def slowed(lab, rate, nodes=("n1", "n2")):
+def shape(lab, node, megabits):
     """With a queue that drops nothing, since Soft-RoCE takes a drop at the sender for a fatal error."""
-    for node in nodes:
-        lab.exec(node, *f"tc qdisc replace dev eth0 root tbf rate {rate} burst 16k limit 64m".split())
+    lab.exec(node, *f"tc qdisc replace dev eth0 root tbf rate {megabits}mbit burst 16k limit 64m".split())
+
+
+@contextmanager
+def slowed(lab, megabits):
+    for node in ("n1", "n2"):
+        shape(lab, node, megabits)
     try:
         yield
     finally:
-        for node in nodes:
+        for node in ("n1", "n2"):
             lab.exec(node, "tc", "qdisc", "del", "dev", "eth0", "root", check=False)
 
 
-def check_verdicts(lab, job, transport, slow_link):
-    """Returns the second."""
-    lab.ranksnap("checkpoint", job, "--stop")
-    bandwidth = lab.ranksnap("restore", job, "--json").json["bandwidth"]
+@contextmanager
+def halved(lab, node, megabits):
+    shape(lab, node, megabits // 2)
+    yield
+    shape(lab, node, megabits)
+
+
+def first_verdict(lab, job, link):
+    """`unmeasured` is the right answer to a stall of the machine, so it alone gets two more tries."""
+    for _ in range(3):
+        lab.ranksnap("checkpoint", job, "--stop")
+        with link():
+            bandwidth = lab.ranksnap("restore", job, "--json").json["bandwidth"]
+        if "unmeasured" not in (bandwidth["verdict"], bandwidth["probe"]["verdict"]):
+            break
+    return bandwidth
+
+
+def check_verdicts(lab, job, transport, megabits, sender):
+    """Over a link of that speed, and then with what `sender` sends halved."""
+    bandwidth = first_verdict(lab, job, nullcontext)
     assert bandwidth["verdict"] == "comparable" and 0.5 < bandwidth["low"] < bandwidth["ratio"], bandwidth
     for figure in (bandwidth["traffic"], bandwidth["probe"]):
         assert figure["before"] > 0 and figure["after"] > 0, bandwidth
         assert figure["samples_after"]["transport"] == transport
+    assert bandwidth["probe"]["samples_after"]["others"], "the probe did not count the job's own traffic"
 
-    lab.ranksnap("checkpoint", job, "--stop")
-    with slow_link:
-        bandwidth = lab.ranksnap("restore", job, "--json").json["bandwidth"]
+    bandwidth = first_verdict(lab, job, partial(halved, lab, sender, megabits))
     assert bandwidth["verdict"] == "degraded" and 0 < bandwidth["ratio"] < bandwidth["high"] < 0.9, bandwidth
-    return bandwidth
+    assert bandwidth["probe"]["verdict"] == "degraded", bandwidth
 
 
 @pytest.mark.full
@@ -106,14 +127,14 @@ def test_a_tcp_link_that_is_halved_in_one_direction_is_degraded(new_cluster):
     """The direction that the probe takes second. Unshaped, the lab's link is as fast as the CPU is free."""
     lab = new_cluster(**USUAL_READINGS, rehearse=False).up("--nodes", 2)
     commands = {node: ["python3", "-c", STREAM, node] for node in lab.nodes}
-    with slowed(lab, "100mbit"), running(lab, "slow-tcp", commands, "connected"):
-        bandwidth = check_verdicts(lab, "slow-tcp", "tcp", slowed(lab, "50mbit", ["n1"]))
-    assert bandwidth["probe"]["verdict"] == "degraded", bandwidth
+    with slowed(lab, 100), running(lab, "slow-tcp", commands, "connected"):
+        check_verdicts(lab, "slow-tcp", "tcp", 100, "n1")
 
 
 @pytest.mark.timeout(900)
-def test_an_rdma_link_is_comparable_until_it_is_halved(rdma_lab):
+def test_an_rdma_link_is_comparable_until_it_is_halved_in_one_direction(rdma_lab):
+    """The direction that the probe takes second."""
     bench = "stdbuf -oL ib_write_bw -x 1 --qp-timeout 20 --tx-depth 8 --run_infinitely -D 1000"
     commands = {"n1": bench.split(), "n2": ["sh", "-c", f"until {bench} n1; do sleep 0.5; done"]}
-    with slowed(rdma_lab, "20mbit"), running(rdma_lab, "slow-rdma", commands, "BW average"):
-        check_verdicts(rdma_lab, "slow-rdma", "rdma", slowed(rdma_lab, "10mbit"))
+    with slowed(rdma_lab, 20), running(rdma_lab, "slow-rdma", commands, "BW average"):
+        check_verdicts(rdma_lab, "slow-rdma", "rdma", 20, "n2")

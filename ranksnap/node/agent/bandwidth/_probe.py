@@ -35,7 +35,7 @@ async def open_probe(address: str, devices: Sequence[RdmaDevice], network: int |
     """
     transport: Transport = "rdma" if devices else "tcp"
     probe = ProbeAddress(
-        host=address, port=0, token=secrets.token_hex(16), transport=transport, both_ways=not devices
+        host=address, port=0, token=secrets.token_hex(16), transport=transport, both_ways=True
     )
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
