@@ -7,13 +7,12 @@ from typing import Any, TypeVar
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
-from temporalio.exceptions import ActivityError, CancelledError, TimeoutError, TimeoutType
+from temporalio.exceptions import ActivityError, ApplicationError, CancelledError, TimeoutError, TimeoutType
 
 from ranksnap.activities.durable import from_temporal
-from ranksnap.activities.errands import Errands
 from ranksnap.model.attempt import Call
 from ranksnap.model.batches import Patience
-from ranksnap.model.errors import Cancelled, RanksnapError, StepError, Unavailable
+from ranksnap.model.errors import Cancelled, RanksnapError, Refused, StepError, Unavailable
 from ranksnap.model.places import part_of
 from ranksnap.model.queues import FAN_OUT_WORKFLOW, SERVER_QUEUE, node_queue
 from ranksnap.model.step import Step
@@ -74,18 +73,27 @@ def _lost(error: ActivityError, within_lease: bool) -> bool:
     return False
 
 
-async def errand(node: str, action: Callable[[Errands, A], Coroutine[Any, Any, R]], argument: A) -> R:
-    """For a short activity on a node that is no step of an operation. It is tried once."""
+async def errand(
+    node: str,
+    action: Callable[[Any, A], Coroutine[Any, Any, R]],
+    argument: A,
+    seconds: float = 45,
+    silence: timedelta | None = None,
+) -> R:
+    """For an activity on a node that is no step of an operation. It is tried once."""
     try:
         return await workflow.execute_activity_method(
             action,
             argument,
             task_queue=node_queue(node),
             schedule_to_start_timeout=timedelta(seconds=15),
-            start_to_close_timeout=timedelta(seconds=45),
+            start_to_close_timeout=timedelta(seconds=seconds),
+            heartbeat_timeout=silence,
             retry_policy=_retries(1),
         )
     except ActivityError as error:
+        if isinstance(error.cause, ApplicationError) and error.cause.type == "NotFoundError":
+            raise Refused(f"the agent on {node} is of a release that cannot do this. Upgrade it.") from None
         raise explain(error, f"the agent on {node}") from None
 
 

@@ -10,19 +10,17 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from temporalio import workflow
-from temporalio.common import RetryPolicy
-from temporalio.exceptions import ActivityError, ApplicationError, ChildWorkflowError
+from temporalio.exceptions import ChildWorkflowError
 
 from ranksnap.activities.durable import from_temporal
 from ranksnap.activities.server import Server
 from ranksnap.activities.trial import TrialErrands
 from ranksnap.model import trial_plan
-from ranksnap.model.errors import Cancelled, NotFound, RanksnapError, Refused, StepError
+from ranksnap.model.errors import Cancelled, NotFound, RanksnapError, StepError
 from ranksnap.model.events import CheckpointRemoved, NewEvent
 from ranksnap.model.ids import workflow_id
 from ranksnap.model.job import Job
 from ranksnap.model.operation import Kind, OperationRequest
-from ranksnap.model.queues import node_queue
 from ranksnap.model.trial import (
     JOB,
     Outcome,
@@ -36,13 +34,12 @@ from ranksnap.model.trial import (
     TrialStart,
 )
 from ranksnap.workflows import nested
-from ranksnap.workflows.calls import explain, on_server
+from ranksnap.workflows.calls import errand, on_server
 from ranksnap.workflows.housekeeping import RemoveWorkflow
 
 A = TypeVar("A")
 R = TypeVar("R")
 
-_TO_START, _TO_FINISH, _SILENCE = timedelta(seconds=15), timedelta(hours=1), timedelta(seconds=60)
 _BUSY_SECONDS = 120
 
 
@@ -257,17 +254,4 @@ async def _all(calls: Iterable[Coroutine[Any, Any, R]]) -> list[R]:
 
 
 async def _on(node: str, action: Callable[[TrialErrands, A], Coroutine[Any, Any, R]], argument: A) -> R:
-    try:
-        return await workflow.execute_activity_method(
-            action,
-            argument,
-            task_queue=node_queue(node),
-            schedule_to_start_timeout=_TO_START,
-            start_to_close_timeout=_TO_FINISH,
-            heartbeat_timeout=_SILENCE,
-            retry_policy=RetryPolicy(maximum_attempts=1),
-        )
-    except ActivityError as error:
-        if isinstance(error.cause, ApplicationError) and error.cause.type == "NotFoundError":
-            raise Refused(f"the agent on {node} is of a release that has no trials. Upgrade it.") from None
-        raise explain(error, f"the agent on {node}") from None
+    return await errand(node, action, argument, seconds=3600, silence=timedelta(seconds=60))
