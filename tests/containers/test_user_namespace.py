@@ -3,11 +3,17 @@
 import os
 import shutil
 import signal
+import socket
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
+from ranksnap.model.errors import Refused
+from ranksnap.node.linux.caller import identify
+from ranksnap.toolchain import apt
 from ranksnap.toolchain.commands import run
 from tests.cluster import wait_until
 from tests.debian import debian
@@ -39,6 +45,12 @@ status = dict(line.split(":") for line in open("/proc/self/status"))
 rights = ("Uid", "Groups", "CapPrm", "CapBnd", "NoNewPrivs")
 print(";".join(" ".join(status[name].split()) for name in rights))
 sys.exit(7)
+"""
+CONNECT = """
+import os, socket, sys
+(agent := socket.socket(socket.AF_UNIX)).connect("\\0" + sys.argv[1])
+agent.set_inheritable(True)
+os.execvp(sys.argv[2], sys.argv[2:])
 """
 WAIT = "until [ -e /data/end ]; do echo 1 >> /data/steps; sleep 0.1; done"
 
@@ -163,3 +175,39 @@ def test_criu_makes_nothing_where_the_user_could_not(job):
     assert "Permission denied" in refused.communicate(timeout=120)[1] and refused.returncode == 1
     assert (job.home / "roots").stat().st_mtime_ns == before
     assert job.finish(job.start("n2", "true"))[0] == 0
+
+
+def refusal(*command, prepare=lambda pid: None):
+    """Of a caller that runs the command once it has connected. The command prints a line when it is ready."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind("")
+        listener.listen()
+        words = [sys.executable, "-Sc", CONNECT, listener.getsockname()[1:], *command]
+        with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as caller:
+            assert caller.stdout.readline()
+            prepare(caller.pid)
+            with listener.accept()[0] as connection, pytest.raises(Refused) as raised:
+                identify(connection)
+    return str(raised.value)
+
+
+@pytest.mark.root
+def test_a_user_namespace_of_several_users_is_refused():
+    def map_two(pid):
+        Path(f"/proc/{pid}/uid_map").write_text(f"0 0 1\n1 {USER} 1\n")
+
+    command = ("unshare", "--user", "sh", "-c", "echo; read line")
+    assert "does not map exactly one user" in refusal(*command, prepare=map_two)
+
+
+@pytest.mark.root
+@pytest.mark.full
+def test_a_root_folder_on_the_users_own_fuse_mount_is_refused(tmp_path):
+    apt.install(["bindfs"], print)
+    (place := tmp_path / "root").mkdir()
+    inside = f"import os; os.chroot('{place}'); print(flush=True); os.read(0, 1)"
+    # The daemon ends with the shell that started it, and the mount with their namespace.
+    script = 'setpriv --pdeathsig KILL bindfs -f -o allow_other /var/tmp "$0" &\n'
+    script += 'until mountpoint -q "$0"; do sleep 0.05; done; exec "$@"'
+    shell = ("unshare", "--user", "--map-root-user", "--mount", "sh", "-c", script, place)
+    assert "FUSE mount" in refusal(*shell, sys.executable, "-Sc", inside)
