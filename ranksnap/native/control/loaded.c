@@ -154,6 +154,16 @@ void *libc_function(const char *name)
 	return NULL;
 }
 
+void *next_function(_Atomic(void *) *cache, const char *name)
+{
+	if (!*cache) {
+		void *(*libc_dlsym)(void *, const char *) = libc_function("dlsym");
+
+		*cache = libc_dlsym(RTLD_NEXT, name);
+	}
+	return *cache;
+}
+
 void *own_function(const char *name)
 {
 	struct library library;

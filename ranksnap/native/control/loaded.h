@@ -9,6 +9,8 @@
 void *loaded_function(const char *soname, const char *name);
 /* The same for libc. It calls no other library, so a sanitizer that is starting up may cause it. */
 void *libc_function(const char *name);
+/* The definition after this library's, which may be another preloaded one's. It is kept in `cache`. */
+void *next_function(_Atomic(void *) *cache, const char *name);
 /* A function that this library exports, or NULL. */
 void *own_function(const char *name);
 

@@ -6,12 +6,10 @@
  * a given real address says what is shown for it. A job that has never moved has no such file.
  */
 #include <arpa/inet.h>
-#include <dlfcn.h>
 #include <errno.h>
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <stdarg.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/ioctl.h>
@@ -20,16 +18,6 @@
 
 /* Not from the environment, which a program may have cleared. */
 #define TABLE "/dev/shm/.ranksnap/ctl/addresses.table"
-
-static void *next(_Atomic(void *) *cache, const char *name)
-{
-	if (!*cache) {
-		void *(*libc_dlsym)(void *, const char *) = libc_function("dlsym");
-
-		*cache = libc_dlsym(RTLD_NEXT, name);
-	}
-	return *cache;
-}
 
 static void show(FILE *table, struct sockaddr *address)
 {
@@ -64,7 +52,7 @@ static FILE *open_table(void)
 int getifaddrs(struct ifaddrs **list)
 {
 	static _Atomic(void *) cache;
-	int (*real)(struct ifaddrs **) = next(&cache, "getifaddrs");
+	int (*real)(struct ifaddrs **) = next_function(&cache, "getifaddrs");
 	int result = real(list);
 	FILE *table = result ? NULL : open_table();
 
@@ -90,7 +78,7 @@ static void show_each(struct ifreq *interfaces, size_t count)
 int ioctl(int fd, unsigned long request, ...)
 {
 	static _Atomic(void *) cache;
-	int (*real)(int, unsigned long, ...) = next(&cache, "ioctl");
+	int (*real)(int, unsigned long, ...) = next_function(&cache, "ioctl");
 	va_list rest;
 
 	va_start(rest, request);

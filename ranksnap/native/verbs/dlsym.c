@@ -3,7 +3,6 @@
  * dlsym and dlvsym are interposed, to give out this library's functions in place of libibverbs'.
  */
 #include <dlfcn.h>
-#include <stdatomic.h>
 #include <string.h>
 
 #include "loaded.h"
@@ -12,29 +11,18 @@
 typedef void *dlsym_function(void *, const char *);
 typedef void *dlvsym_function(void *, const char *, const char *);
 
-/* The one after ours, which may be another preloaded library's. */
-static void *next(_Atomic(void *) *cache, const char *name)
-{
-	if (!*cache) {
-		dlsym_function *libc_dlsym = libc_function("dlsym");
-
-		*cache = libc_dlsym(RTLD_NEXT, name);
-	}
-	return *cache;
-}
-
 static dlsym_function *next_dlsym(void)
 {
 	static _Atomic(void *) cache;
 
-	return next(&cache, "dlsym");
+	return next_function(&cache, "dlsym");
 }
 
 static dlvsym_function *next_dlvsym(void)
 {
 	static _Atomic(void *) cache;
 
-	return next(&cache, "dlvsym");
+	return next_function(&cache, "dlvsym");
 }
 
 void *real_symbol(void *library, const char *name)
