@@ -90,7 +90,10 @@ class AdapterIds(Record):
     keys: str = ""
     """Packed rows: virtual, real."""
     rendezvous: str = ""
-    """Packed rows: virtual QP number, the port at which its rdma_cm connection is made again."""
+    """Packed rows: virtual QP number, the port at which its rdma_cm connection is made again.
+
+    A row whose numbers have their top bit set is of a listener that has had to take another port.
+    """
     lids_in_use: tuple[int, ...] = ()
     """Virtual."""
 

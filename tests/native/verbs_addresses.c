@@ -14,7 +14,7 @@ int main(int argc, char **argv)
 		char text[INET6_ADDRSTRLEN];
 
 		inet_pton(family, argv[i / 2], ip);
-		cm_convert_address(&address, i % 2);
+		cm_convert_address(&(struct cm_id){ 0 }, &address, i % 2);
 		printf(i % 2 ? "%s\n" : "%s ", inet_ntop(family, ip, text, sizeof(text)));
 	}
 	return 0;

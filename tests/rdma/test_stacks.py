@@ -1,6 +1,7 @@
 """Stacks that connect again after their nodes have swapped, where the device has another name."""
 
-from contextlib import contextmanager
+import re
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -19,6 +20,17 @@ def renamed(lab):
         yield
     finally:
         on_both(lab, "rdma dev set roce7 name rxe0")
+
+
+@contextmanager
+def occupied(lab, port):
+    """By an rdma_cm listener outside the job, on both nodes."""
+    listen = f"rping -s -a 0.0.0.0 -p {port} </dev/null >/dev/null 2>&1 & echo $! > /tmp/rping.pid"
+    on_both(lab, f"{listen}; until rdma resource show cm_id | grep -q 'LISTEN.*:{port}'; do sleep 0.2; done")
+    try:
+        yield
+    finally:
+        on_both(lab, "kill $(cat /tmp/rping.pid)")
 
 
 @pytest.fixture(scope="module")
@@ -48,12 +60,15 @@ def test_old_connections_and_new_ones_carry_the_right_bytes_over_rdma(swapped, s
 def test_rdma_cm_binds_resolves_and_connects_by_the_first_addresses_after_each_swap(rdma_lab, programs):
     with Job(rdma_lab, programs, {"cm_anew": ("cm_anew 7410", "cm_anew 7410 n1")}) as job:
         job.wait_for_progress(2)
-        for _ in range(3):
+        [port] = re.findall(r"listening on port (\d+)", job.log())
+        for in_use in (False, True, False):
             job.stop()
-            job.restore(*SWAPPED)
-            job.wait_for_progress(2)
-            job.wait_for_progress(2)  # the first count may be of a round that began before the stop
+            with occupied(rdma_lab, port) if in_use else nullcontext():
+                job.restore(*SWAPPED)
+                job.wait_for_progress(2)
+                job.wait_for_progress(2)  # the first count may be of a round that began before the stop
         job.connect_again()  # not sooner: on its first nodes, a job's own path is taken as it is
+        job.wait_for("listening on port", 2)
         job.wait_for_progress(2)
         job.wait_for_progress(2)
         job.finish()

@@ -101,19 +101,26 @@ static int migrate_id(struct cm_id *id, struct cm_channel *to, uint32_t *events_
 	return 0;
 }
 
+static void bind_to_real(struct cm_id *id, void *address)
+{
+	if (id->state == CM_IDLE)
+		id->numbered = ((struct sockaddr_in6 *)address)->sin6_port;
+	cm_convert_address(id, address, false);
+}
+
 static void to_real(struct cm_id *id, uint32_t kind, union command *command)
 {
 	switch (kind) {
 	case RDMA_USER_CM_CMD_BIND_IP:
-		return cm_convert_address(&command->bind_ip.addr, false);
+		return bind_to_real(id, &command->bind_ip.addr);
 	case RDMA_USER_CM_CMD_BIND:
-		return cm_convert_address(&command->bind.addr, false);
+		return bind_to_real(id, &command->bind.addr);
 	case RDMA_USER_CM_CMD_RESOLVE_IP:
-		cm_convert_address(&command->resolve_ip.src_addr, false);
-		return cm_convert_address(&command->resolve_ip.dst_addr, false);
+		cm_convert_address(id, &command->resolve_ip.src_addr, false);
+		return cm_convert_address(id, &command->resolve_ip.dst_addr, false);
 	case RDMA_USER_CM_CMD_RESOLVE_ADDR:
-		cm_convert_address(&command->resolve_addr.src_addr, false);
-		return cm_convert_address(&command->resolve_addr.dst_addr, false);
+		cm_convert_address(id, &command->resolve_addr.src_addr, false);
+		return cm_convert_address(id, &command->resolve_addr.dst_addr, false);
 	case RDMA_USER_CM_CMD_CONNECT:
 		id->qp_number = command->connect.conn_param.qp_num;
 		command->connect.conn_param.qp_num = cm_real_qp(id, id->qp_number);
@@ -173,11 +180,11 @@ static void note(struct cm_id *id, uint32_t kind, const union command *command, 
 		return;
 	case RDMA_USER_CM_CMD_QUERY_ROUTE:
 		out_size = out_size < sizeof(route) ? out_size : sizeof(route);
-		cm_present_route(memcpy(&route, response, out_size));
+		cm_present_route(id, memcpy(&route, response, out_size));
 		memcpy(response, &route, out_size);
 		return;
 	case RDMA_USER_CM_CMD_QUERY:
-		return cm_present_query(command->query.option, response, out_size);
+		return cm_present_query(id, command->query.option, response, out_size);
 	case RDMA_USER_CM_CMD_INIT_QP_ATTR:
 		attr->dest_qp_num = cm_virtual_peer_qp(id, attr->dest_qp_num);
 		if (id->device && attr->qp_attr_mask & IBV_QP_PKEY_INDEX)

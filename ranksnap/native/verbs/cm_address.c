@@ -8,34 +8,67 @@
 #define PATH_DGID 8
 #define PATH_SGID 24
 
+/* The ports of a node are listed for each of its adapters. */
+static const struct adapter *adapter_at(const union ibv_gid *ip, bool real)
+{
+	const struct address *listed = ids_by_gid(ip, real);
+	struct in6_addr address;
+
+	memcpy(&address, ip, sizeof(address));
+	const bool is_here = IN6_IS_ADDR_V4MAPPED(&address) ?
+				     !address.s6_addr32[3] || address.s6_addr[12] == IN_LOOPBACKNET :
+				     IN6_IS_ADDR_UNSPECIFIED(&address) || IN6_IS_ADDR_LOOPBACK(&address);
+
+	return listed ? listed->adapter : is_here && aliases() ? ids_adapter(aliases()->adapter) : &unlisted_adapter;
+}
+
+/* A port that stands in for another gets one that was given up, so that no two ever come out the same. */
+static void convert_port(const struct cm_id *id, const struct adapter *adapter, in_port_t *port, bool from_real)
+{
+	const struct map *there = from_real ? &adapter->real_rendezvous : &adapter->rendezvous;
+	const struct map *back = from_real ? &adapter->rendezvous : &adapter->real_rendezvous;
+	uint32_t key = CM_PORT_KEY(id, ntohs(*port));
+	const struct map_entry *entry = map_find(there, key);
+
+	if (entry)
+		key = entry->value;
+	else
+		for (size_t left = back->count; left && (entry = map_find(back, key)); left--)
+			key = entry->value;
+	*port = htons((uint16_t)key);
+}
+
 /* A device's own addresses come first, since they must lead to the device that stands in for it. */
-static void convert_ip(void *bytes, size_t size, bool from_real)
+static void convert_ip(const struct cm_id *id, void *bytes, size_t size, in_port_t *port, bool from_real)
 {
 	union ibv_gid ip = { .raw = { [10] = 0xff, [11] = 0xff } };
 
 	memcpy(ip.raw + sizeof(ip) - size, bytes, size);
+	convert_port(id, adapter_at(&ip, from_real), port, from_real);
 	if (!convert_gid(&ip, from_real))
 		hosts_convert(&ip, from_real);
 	memcpy(bytes, ip.raw + sizeof(ip) - size, size);
 }
 
-void cm_convert_address(void *address, bool from_real)
+void cm_convert_address(const struct cm_id *id, void *address, bool from_real)
 {
-	sa_family_t family;
+	union {
+		struct sockaddr_in four;
+		struct sockaddr_in6 six;
+	} *ip = address;
 
-	memcpy(&family, address, sizeof(family));
-	if (family == AF_INET6)
-		convert_ip((char *)address + offsetof(struct sockaddr_in6, sin6_addr), sizeof(struct in6_addr), from_real);
-	else if (family == AF_IB)
+	if (ip->six.sin6_family == AF_INET6)
+		convert_ip(id, &ip->six.sin6_addr, sizeof(struct in6_addr), &ip->six.sin6_port, from_real);
+	else if (ip->six.sin6_family == AF_INET)
+		convert_ip(id, &ip->four.sin_addr, sizeof(struct in_addr), &ip->four.sin_port, from_real);
+	else if (ip->six.sin6_family == AF_IB)
 		convert_gid((char *)address + SOCKADDR_IB_GID, from_real);
-	else if (family == AF_INET)
-		convert_ip((char *)address + offsetof(struct sockaddr_in, sin_addr), sizeof(struct in_addr), from_real);
 }
 
-struct device *cm_present_route(struct rdma_ucm_query_route_resp *route)
+struct device *cm_present_route(const struct cm_id *id, struct rdma_ucm_query_route_resp *route)
 {
-	cm_convert_address(&route->src_addr, true);
-	cm_convert_address(&route->dst_addr, true);
+	cm_convert_address(id, &route->src_addr, true);
+	cm_convert_address(id, &route->dst_addr, true);
 	for (int i = 0; i < 2; i++) {
 		convert_gid(route->ib_route[i].sgid, true);
 		convert_gid(route->ib_route[i].dgid, true);
@@ -43,14 +76,14 @@ struct device *cm_present_route(struct rdma_ucm_query_route_resp *route)
 	return device_present(&route->node_guid, &route->ibdev_index);
 }
 
-void cm_present_query(uint32_t option, void *response, size_t size)
+void cm_present_query(const struct cm_id *id, uint32_t option, void *response, size_t size)
 {
 	struct rdma_ucm_query_addr_resp *addresses = response;
 	struct rdma_ucm_query_path_resp *paths = response;
 
 	if (option == RDMA_USER_CM_QUERY_ADDR || option == RDMA_USER_CM_QUERY_GID) {
-		cm_convert_address(&addresses->src_addr, true);
-		cm_convert_address(&addresses->dst_addr, true);
+		cm_convert_address(id, &addresses->src_addr, true);
+		cm_convert_address(id, &addresses->dst_addr, true);
 		device_present(&addresses->node_guid, size >= sizeof(*addresses) ? &addresses->ibdev_index : NULL);
 	} else if (option == RDMA_USER_CM_QUERY_PATH) {
 		const size_t room = (size - sizeof(*paths)) / sizeof(*paths->path_data);

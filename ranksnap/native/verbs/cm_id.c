@@ -119,7 +119,7 @@ void cm_id_describe(struct cm_id *id)
 
 	if (cm_query_real(id, &route))
 		return;
-	id->device = cm_present_route(&route);
+	id->device = cm_present_route(id, &route);
 	id->source = route.src_addr;
 	id->destination = route.dst_addr;
 	memcpy(&id->peer_gid, route.ib_route[0].dgid, sizeof(id->peer_gid));

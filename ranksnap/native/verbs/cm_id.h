@@ -55,6 +55,7 @@ struct cm_id {
 	uint8_t qp_type;
 	enum cm_state state;
 	bool resolving, passive;
+	bool numbered; /* its port was asked for, and not left to the kernel */
 	int backlog;
 	struct {
 		uint32_t value, size;
@@ -68,7 +69,7 @@ struct cm_id {
 
 	/* After a restore: events belong to the library until the id is back in `state`. */
 	enum { CM_WHOLE, CM_REMADE, CM_MENDING, CM_BROKEN } repair;
-	uint16_t rendezvous_port;
+	uint16_t rendezvous_port, real_port;
 };
 
 /* cm_kernel.c. These return 0 or an errno value. */
@@ -82,9 +83,11 @@ int cm_query_real(const struct cm_id *id, struct rdma_ucm_query_route_resp *rout
 void cm_kernel_disown(void);
 
 /* cm_address.c */
-void cm_convert_address(void *address, bool from_real);
-struct device *cm_present_route(struct rdma_ucm_query_route_resp *route);
-void cm_present_query(uint32_t option, void *response, size_t size);
+/* A port that stands in for another is listed among an adapter's rendezvous, above all queue pair numbers. */
+#define CM_PORT_KEY(id, port) (1u << 31 | (id)->port_space << 16 | (port))
+void cm_convert_address(const struct cm_id *id, void *address, bool from_real);
+struct device *cm_present_route(const struct cm_id *id, struct rdma_ucm_query_route_resp *route);
+void cm_present_query(const struct cm_id *id, uint32_t option, void *response, size_t size);
 uint32_t cm_real_qp(const struct cm_id *id, uint32_t own_number);
 uint32_t cm_virtual_peer_qp(const struct cm_id *id, uint32_t real_number);
 void cm_present_path(const struct device *device, struct ib_uverbs_ah_attr *path);

@@ -67,9 +67,27 @@ static int start_listening(struct cm_id *id, int backlog)
 	return CM_CALL(id->channel, LISTEN, rdma_ucm_listen, 0, .id = id->real, .backlog = backlog);
 }
 
-static int remake(struct cm_id *id)
+static bool has_chosen_port(const struct cm_id *id)
+{
+	return (id->state == CM_BOUND || id->state == CM_LISTENING) && !id->numbered;
+}
+
+/* On every address, since the node's are not yet known. The kernel chooses if `wanted` is 0 or in use. */
+static int take_port(struct cm_id *id, in_port_t wanted, uint16_t *taken)
 {
 	struct rdma_ucm_query_route_resp route;
+	int error = bind_to(id, (struct sockaddr_in6){ .sin6_family = id->source.sin6_family, .sin6_port = wanted });
+
+	if (wanted && (error == EADDRINUSE || error == EADDRNOTAVAIL)) /* the second is for every address */
+		return take_port(id, 0, taken);
+	error = error ?: cm_query_real(id, &route);
+	if (!error)
+		*taken = port_of(&route.src_addr);
+	return error;
+}
+
+static int create(struct cm_id *id)
+{
 	int error = cm_create_real(id);
 
 	for (uint32_t name = 0; name < CM_OPTIONS && !error; name++)
@@ -77,12 +95,17 @@ static int remake(struct cm_id *id)
 			error = CM_CALL(id->channel, SET_OPTION, rdma_ucm_set_option, 0, .id = id->real,
 					.optval = (uintptr_t)&id->options[name].value, .level = RDMA_OPTION_ID,
 					.optname = name, .optlen = id->options[name].size);
-	if (!error && id->state == CM_CONNECTED && id->passive) {
-		error = bind_to(id, (struct sockaddr_in6){ .sin6_family = id->source.sin6_family }) ?:
-				start_listening(id, 1) ?: cm_query_real(id, &route);
-		if (!error)
-			id->rendezvous_port = port_of(&route.src_addr);
-	}
+	return error;
+}
+
+static int remake(struct cm_id *id)
+{
+	int error = create(id);
+
+	if (!error && id->state == CM_CONNECTED && id->passive)
+		error = take_port(id, 0, &id->rendezvous_port) ?: start_listening(id, 1);
+	else if (!error && has_chosen_port(id))
+		error = take_port(id, id->source.sin6_port, &id->real_port);
 	if (error)
 		cm_destroy_real(id);
 	return error;
@@ -126,10 +149,15 @@ bool cm_rebuild(struct control_text *why)
 /* The end that will call has no port, and is listed so that the other knows to wait for it. */
 void cm_report(struct control_text *answer)
 {
-	FOR_EACH_CM_ID(id)
+	FOR_EACH_CM_ID(id) {
 		if (id->repair != CM_WHOLE && id->state == CM_CONNECTED && id->device)
 			control_printf(answer, "rendezvous %s %u %u\n", id->device->pub.name, id->qp_number,
 				       id->rendezvous_port);
+		if (has_chosen_port(id) && id->real_port && id->real_port != port_of(&id->source))
+			for (const struct alias *alias = aliases(); alias; alias = alias->next)
+				control_printf(answer, "rendezvous %s %u %u\n", alias->name,
+					       CM_PORT_KEY(id, port_of(&id->source)), CM_PORT_KEY(id, id->real_port));
+	}
 }
 
 static const struct map_entry *peer_rendezvous(const struct cm_id *id)
@@ -155,19 +183,29 @@ static int resolve(struct cm_id *id, struct sockaddr_in6 source, struct sockaddr
 		       .id = id->real, .timeout_ms = RESOLVE_MS);
 }
 
+/* An id is bound only once, so the one that has held the port makes way. */
+static int bind_again(struct cm_id *id, struct sockaddr_in6 source)
+{
+	if (!has_chosen_port(id))
+		return bind_to(id, source);
+	cm_destroy_real(id);
+	source.sin6_port = htons(id->real_port);
+	return create(id) ?: bind_to(id, source);
+}
+
 static int start_mending(struct cm_id *id)
 {
 	struct sockaddr_in6 source = id->source, destination = id->destination;
 	const struct map_entry *rendezvous = peer_rendezvous(id);
 
-	cm_convert_address(&source, false);
-	cm_convert_address(&destination, false);
+	cm_convert_address(id, &source, false);
+	cm_convert_address(id, &destination, false);
 	id->repair = CM_WHOLE;
 	switch (id->state) {
 	case CM_BOUND:
-		return bind_to(id, source);
+		return bind_again(id, source);
 	case CM_LISTENING:
-		return bind_to(id, source) ?: start_listening(id, id->backlog);
+		return bind_again(id, source) ?: start_listening(id, id->backlog);
 	case CM_HAS_ADDRESS:
 	case CM_HAS_ROUTE:
 		return resolve(id, source, destination);

@@ -159,7 +159,7 @@ static bool parse_id_line(struct table *into, char *line)
 	if (!strcmp(kind, "key"))
 		return adapter && add_pair(line, &adapter->keys, NULL);
 	if (!strcmp(kind, "rendezvous"))
-		return adapter && add_pair(line, &adapter->rendezvous, NULL);
+		return adapter && add_pair(line, &adapter->rendezvous, &adapter->real_rendezvous);
 	return true; /* from a later keeper */
 }
 
@@ -171,6 +171,7 @@ static void free_table(struct table *old)
 		map_clear(&adapter->real_qps);
 		map_clear(&adapter->keys);
 		map_clear(&adapter->rendezvous);
+		map_clear(&adapter->real_rendezvous);
 		free(adapter);
 	}
 	map_clear(&old->by_virtual);

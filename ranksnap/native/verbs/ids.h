@@ -15,7 +15,7 @@
 struct adapter {
 	struct adapter *next;
 	uint64_t id;
-	struct map qps, real_qps, keys, rendezvous;
+	struct map qps, real_qps, keys, rendezvous, real_rendezvous;
 };
 
 /* One GID or LID of an adapter. A LID is kept in a GID that is otherwise zero. */
