@@ -85,7 +85,7 @@ def test_rights_are_the_least_that_each_needs(kubernetes):
 
 @pytest.mark.parametrize(
     ("option", "cause"),
-    [("store=", "set store"), ("store=/data", "store"), ("webhok.enabled=true", "webhok")],
+    [("store=", "set store"), ("store=data", "store"), ("webhok.enabled=true", "webhok")],
 )
 def test_bad_values_are_named(kubernetes, option, cause):
     done = kubernetes.helm("template", CHART, VALUES, f"--set={option}", check=False)

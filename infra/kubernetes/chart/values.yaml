@@ -12,11 +12,15 @@ temporal:
   # For mTLS: a Secret with tls.crt, tls.key and ca.crt.
   tlsSecret: ""
 
-# Such as s3://bucket/prefix.
+# Such as s3://bucket/prefix, or a folder that every node has mounted at that path, such as /shared/ranksnap.
 store: ""
 
 # More variables for the servers and the agents, such as AWS_REGION or RANKSNAP_LEASE_SECONDS.
 env: {}
+
+# Where the servers, the controller, the webhook and the migration may run.
+nodeSelector: {}
+tolerations: []
 
 # The names of Secrets that you make. Their keys are variables.
 secrets:
@@ -37,6 +41,8 @@ server:
 agent:
   # On each node, for ranksnap's programs and for jobs' logs and images.
   folder: /var/lib/ranksnap
+  # How often each node removes the earlier releases that nothing uses any more.
+  sweepSeconds: 300
   nodeSelector: {}
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}

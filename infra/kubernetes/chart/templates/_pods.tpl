@@ -29,6 +29,30 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
+{{/* For every pod but the agent's. Copies keep apart, so that draining a node leaves one. */}}
+{{- define "ranksnap.placement" -}}
+nodeSelector: {{- toYaml ((first .).Values.nodeSelector | default dict) | nindent 2 }}
+tolerations: {{- toYaml ((first .).Values.tolerations | default list) | nindent 2 }}
+topologySpreadConstraints:
+  - maxSkew: 1
+    topologyKey: kubernetes.io/hostname
+    whenUnsatisfiable: ScheduleAnyway
+    labelSelector:
+      matchLabels: {{- include "ranksnap.selector" . | nindent 8 }}
+{{- end }}
+
+{{/* A drain must not take the last copy, since the jobs that it evicts need one to be saved and to return. */}}
+{{- define "ranksnap.budget" -}}
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {{- include "ranksnap.metadata" . | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "ranksnap.selector" . | nindent 6 }}
+{{- end }}
+
 {{- define "ranksnap.unprivileged" -}}
 securityContext:
   runAsNonRoot: true
@@ -48,7 +72,7 @@ securityContext:
 - name: RANKSNAP_TEMPORAL_NAMESPACE
   value: {{ quote $values.temporal.namespace }}
 - name: RANKSNAP_STORE
-  value: {{ required "set store to a URL such as s3://bucket/prefix" $values.store | quote }}
+  value: {{ required "set store to a URL such as s3://bucket/prefix, or to a shared folder" $values.store | quote }}
 {{- if $values.temporal.tlsSecret }}
 - {name: RANKSNAP_TEMPORAL_CERTIFICATE, value: {{ last . }}/tls.crt}
 - {name: RANKSNAP_TEMPORAL_KEY, value: {{ last . }}/tls.key}

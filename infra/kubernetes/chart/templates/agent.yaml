@@ -41,6 +41,7 @@ spec:
             - --target=1
             - --mount
             - --cgroup
+            - {{ $folder }}/current/bin/leave-pod
             - systemd-run
             - --scope
             - --collect
@@ -55,6 +56,18 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: RANKSNAP_NODE_ADDRESS
               valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+          # So that a rollout goes on to the next node only once this agent listens.
+          startupProbe:
+            exec: {command: [grep, -q, ' 00010000 .*/agent\.sock$', /proc/net/unix]}
+            periodSeconds: 2
+            timeoutSeconds: 10
+            failureThreshold: 900
+        - name: sweep
+          {{- include "ranksnap.image" . | nindent 10 }}
+          securityContext: {runAsUser: 0, runAsGroup: 0, privileged: true}
+          command: [/opt/ranksnap/tools/bin/tini, -s, -g, --, /opt/ranksnap/bin/sweep-releases, /host, {{ .Values.agent.sweepSeconds | default 300 | quote }}]
+          volumeMounts:
+            - {name: host, mountPath: /host}
       volumes:
         - name: host
           hostPath: {path: {{ $folder }}, type: DirectoryOrCreate}

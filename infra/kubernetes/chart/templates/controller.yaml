@@ -11,6 +11,7 @@ spec:
       labels: {{- include "ranksnap.selector" $self | nindent 8 }}
     spec:
       {{- include "ranksnap.pod" . | nindent 6 }}
+      {{- include "ranksnap.placement" $self | nindent 6 }}
       serviceAccountName: {{ .Release.Name }}-controller
       containers:
         - name: controller

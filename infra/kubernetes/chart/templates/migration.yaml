@@ -14,6 +14,7 @@ spec:
       labels: {{- include "ranksnap.selector" $self | nindent 8 }}
     spec:
       {{- include "ranksnap.pod" . | nindent 6 }}
+      {{- include "ranksnap.placement" $self | nindent 6 }}
       automountServiceAccountToken: false
       restartPolicy: Never
       containers:

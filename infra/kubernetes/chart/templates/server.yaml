@@ -1,4 +1,5 @@
 {{- $self := list . "server" -}}
+{{- $inFolder := hasPrefix "/" .Values.store -}}
 apiVersion: v1
 kind: Service
 metadata: {{- include "ranksnap.metadata" $self | nindent 2 }}
@@ -6,6 +7,8 @@ spec:
   selector: {{- include "ranksnap.selector" $self | nindent 4 }}
   ports:
     - {name: api, port: 7480, targetPort: api}
+---
+{{ include "ranksnap.budget" $self }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -19,11 +22,23 @@ spec:
       labels: {{- include "ranksnap.selector" $self | nindent 8 }}
     spec:
       {{- include "ranksnap.pod" . | nindent 6 }}
+      {{- include "ranksnap.placement" $self | nindent 6 }}
       automountServiceAccountToken: false
       containers:
         - name: server
           {{- include "ranksnap.image" . | nindent 10 }}
+          {{- if $inFolder }}
+          # The agents write the folder as root, and let nobody else in.
+          securityContext:
+            runAsUser: 0
+            runAsGroup: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+          {{- else }}
           {{- include "ranksnap.unprivileged" . | nindent 10 }}
+          {{- end }}
           args: [server, "--listen=0.0.0.0:7480"]
           envFrom:
             - secretRef: {name: {{ quote .Values.secrets.shared }}, optional: true}
@@ -39,10 +54,14 @@ spec:
           # No liveness probe: the server waits out outages, and a rollback may need it meanwhile.
           readinessProbe:
             httpGet: {path: /v1/health, port: api, scheme: {{ if .Values.server.tlsSecret }}HTTPS{{ else }}HTTP{{ end }}}
+            periodSeconds: 3
             timeoutSeconds: 10
           resources: {{- toYaml .Values.server.resources | nindent 12 }}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
+            {{- if $inFolder }}
+            - {name: store, mountPath: {{ quote .Values.store }}}
+            {{- end }}
             {{- if .Values.server.tlsSecret }}
             - {name: tls, mountPath: /etc/ranksnap/tls, readOnly: true}
             {{- end }}
@@ -51,6 +70,9 @@ spec:
             {{- end }}
       volumes:
         - {name: tmp, emptyDir: {}}
+        {{- if $inFolder }}
+        - {name: store, hostPath: {path: {{ quote .Values.store }}, type: Directory}}
+        {{- end }}
         {{- with .Values.server.tlsSecret }}
         - {name: tls, secret: {secretName: {{ quote . }}}}
         {{- end }}

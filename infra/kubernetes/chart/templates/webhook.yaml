@@ -22,6 +22,8 @@ spec:
   ports:
     - {name: https, port: 8443, targetPort: https}
 ---
+{{ include "ranksnap.budget" $self }}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "ranksnap.metadata" $self | nindent 2 }}
@@ -36,6 +38,7 @@ spec:
         checksum/certificate: {{ get $tls "tls.crt" | sha256sum | quote }}
     spec:
       {{- include "ranksnap.pod" . | nindent 6 }}
+      {{- include "ranksnap.placement" $self | nindent 6 }}
       automountServiceAccountToken: false
       containers:
         - name: webhook
@@ -53,6 +56,8 @@ spec:
             - {name: https, containerPort: 8443}
           readinessProbe:
             httpGet: {path: /health, port: https, scheme: HTTPS}
+            periodSeconds: 3
+            timeoutSeconds: 10
           resources: {{- toYaml .Values.webhook.resources | nindent 12 }}
           volumeMounts:
             - {name: tls, mountPath: /etc/ranksnap/tls, readOnly: true}
