@@ -91,7 +91,7 @@ EXAMPLES = {
     "kubernetes controller": (_CONTROLLER,),
     "kubernetes webhook": (_WEBHOOK,),
     "lab": ("ranksnap lab up --nodes 4", "ranksnap lab exec n1 -- hostname", "ranksnap lab down"),
-    "lab up": ("ranksnap lab up --nodes 4", "ranksnap lab up --rdma"),
+    "lab up": ("ranksnap lab up --nodes 4", "ranksnap lab up --rdma", "ranksnap lab up --kubernetes"),
     "lab exec": ("ranksnap lab exec n1 -- ranksnap run --job demo --detach -- sleep 600",),
     "lab down": ("ranksnap lab down",),
 }

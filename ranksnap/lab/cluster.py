@@ -6,12 +6,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from ranksnap.lab import guest_image, namespace_node
 from ranksnap.lab.daemon import write_private
 from ranksnap.lab.guest_node import GuestNode
 from ranksnap.lab.guest_payload import write_payload
+from ranksnap.lab.kubernetes.control_plane import folder_of
+from ranksnap.lab.kubernetes.node import KubernetesNode
 from ranksnap.lab.network import Hub, seen_from_nodes
 from ranksnap.lab.node import Node, RunningNode, hosts_file, in_folder
 from ranksnap.lab.services import SERVICES, Services
@@ -21,9 +23,12 @@ from ranksnap.toolchain import apt
 from ranksnap.toolchain.commands import Say, require_root
 from ranksnap.toolchain.install import ensure_tools
 
+if TYPE_CHECKING:
+    from ranksnap.lab.kubernetes.cluster import Kubernetes
+
 _DEFAULT_NODES = 2
 _MOST_NAMESPACES = 64
-_MOST_GUESTS = 8
+_MOST_MACHINES = 8
 _PASSED_ON = ("RANKSNAP_", "OTEL_", "AWS_", "TRACEPARENT")
 
 
@@ -34,9 +39,11 @@ class _Layout(Record):
     settings: dict[str, str]
     """Those of the last `lab up`."""
     private_tmp: bool = False
+    kubernetes: bool = False
 
     def __str__(self) -> str:
-        return f"{self.nodes} {'guests' if self.rdma else 'namespace nodes'}"
+        kind = "guests" if self.rdma else "kubelets" if self.kubernetes else "namespace nodes"
+        return f"{self.nodes} {kind}"
 
 
 class Lab:
@@ -53,17 +60,24 @@ class Lab:
         self._layout_file = home / "run/lab.json"
 
     def up(
-        self, nodes: int | None = None, rdma: bool = False, private_tmp: bool = False
+        self,
+        nodes: int | None = None,
+        rdma: bool = False,
+        private_tmp: bool = False,
+        kubernetes: bool = False,
     ) -> list[RunningNode]:
         """Starts whatever is not running. A lab that is up keeps its number and kind of nodes."""
-        most = _MOST_GUESTS if rdma else _MOST_NAMESPACES
+        if rdma and kubernetes:
+            raise BadUsage("a lab has guests or kubelets, not both. Give --rdma or --kubernetes.")
+        flag = " with --rdma" if rdma else " with --kubernetes" if kubernetes else ""
+        most = _MOST_MACHINES if flag else _MOST_NAMESPACES
         if nodes is not None and not 1 <= nodes <= most:
-            raise BadUsage(f"--nodes takes 1 to {most}{' with --rdma' if rdma else ''}, not {nodes}.")
+            raise BadUsage(f"--nodes takes 1 to {most}{flag}, not {nodes}.")
         if rdma and platform.machine() != "x86_64":
             raise Refused(f"RDMA guests need an x86-64 machine, and this one is {platform.machine()}.")
         require_root("`ranksnap lab up`")
         with self.services.exclusive():
-            layout = self._choose_layout(nodes, rdma, private_tmp)
+            layout = self._choose_layout(nodes, rdma, private_tmp, kubernetes)
             apt.install(
                 namespace_node.PACKAGES + (guest_image.HOST_PACKAGES if layout.rdma else ()), self._say
             )
@@ -71,6 +85,10 @@ class Lab:
             write_private(self._layout_file, layout.model_dump_json())
             members = self._nodes(layout)
             self._lay_network(members)
+            if layout.kubernetes:
+                kubelets = [node for node in members if isinstance(node, KubernetesNode)]
+                self._kubernetes().up(kubelets, layout.store, layout.settings)
+                return [node.start(self._settings(node, layout)) for node in members]
             self._boot(members, layout)
             endpoints = self.services.start("postgres", "temporal")
             self._hub.relay([endpoints.api, endpoints.temporal, layout.store, *layout.settings.values()])
@@ -106,22 +124,40 @@ class Lab:
                 self._remove_nodes()
                 self.services.stop(*SERVICES)
 
+    @property
+    def kubeconfig(self) -> Path | None:
+        file = folder_of(self._home) / "kubeconfig"
+        return file if file.exists() else None
+
+    def _kubernetes(self) -> "Kubernetes":
+        from ranksnap.lab.kubernetes.cluster import Kubernetes  # slow to import, and `lab exec` needs none
+
+        return Kubernetes(self.services, self._hub, self._say)
+
     def _layout(self) -> _Layout | None:
         try:
             return _Layout.model_validate_json(self._layout_file.read_bytes())
         except FileNotFoundError:
             return None
 
-    def _choose_layout(self, nodes: int | None, rdma: bool, private_tmp: bool) -> _Layout:
+    def _choose_layout(self, nodes: int | None, rdma: bool, private_tmp: bool, kubernetes: bool) -> _Layout:
         old = self._layout()
         if old and self._hub.holder.process:
-            if nodes not in (None, old.nodes) or (rdma and not old.rdma):
+            if (
+                nodes not in (None, old.nodes)
+                or (rdma and not old.rdma)
+                or (kubernetes and not old.kubernetes)
+            ):
                 raise Refused(f"the lab in {self._home} is up with {old}. Run `ranksnap lab down` first.")
-            if private_tmp and not (old.private_tmp or old.rdma):
+            if private_tmp and not (old.private_tmp or old.rdma or old.kubernetes):
                 raise Refused(
                     f"the nodes of the lab in {self._home} share /tmp. Run `ranksnap lab down` first."
                 )
             return old.replace(settings=self._callers_settings)
+        if kubernetes and "server" in self.services.pids():
+            raise Refused(
+                f"a server runs in {self._home}, and the chart brings its own. Run `ranksnap down`."
+            )
         self._remove_nodes()
         return _Layout(
             nodes=nodes or _DEFAULT_NODES,
@@ -129,10 +165,12 @@ class Lab:
             store=self.services.store,
             settings=self._callers_settings,
             private_tmp=private_tmp,
+            kubernetes=kubernetes,
         )
 
     def _nodes(self, layout: _Layout) -> list[Node]:
-        kind = GuestNode if layout.rdma else namespace_node.NamespaceNode
+        plain = GuestNode if layout.rdma else namespace_node.NamespaceNode
+        kind = KubernetesNode if layout.kubernetes else plain
         return [kind(self._home, self._hub, number) for number in range(1, layout.nodes + 1)]
 
     def _settings(self, node: Node, layout: _Layout) -> dict[str, str]:
@@ -165,5 +203,7 @@ class Lab:
         if layout := self._layout():
             with ThreadPool(layout.nodes) as pool:
                 pool.map(lambda node: node.stop(), self._nodes(layout))
+            if layout.kubernetes:
+                self._kubernetes().down()
         self._hub.stop()
         self._layout_file.unlink(missing_ok=True)

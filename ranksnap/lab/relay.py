@@ -42,18 +42,24 @@ def _copy(source: socket.socket, sink: socket.socket) -> None:
         sink.shutdown(how)
 
 
-def _carry(node: socket.socket, port: int) -> None:
-    with node, suppress(OSError), socket.create_connection(("127.0.0.1", port)) as service:
-        service.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        answers = _spawn(_copy, service, node)
-        _copy(node, service)
-        answers.join()
+def serve(listener: socket.socket, new_socket: Callable[[], socket.socket], target: tuple[str, int]) -> None:
+    """Carries each connection to `target`, in the background."""
 
+    def carry(caller: socket.socket) -> None:
+        with caller, suppress(OSError), new_socket() as service:
+            for end in (caller, service):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            service.connect(target)
+            answers = _spawn(_copy, service, caller)
+            _copy(caller, service)
+            answers.join()
 
-def _accept(listener: socket.socket, port: int) -> None:
-    while True:
-        with suppress(ConnectionError):
-            _spawn(_carry, listener.accept()[0], port)
+    def accept() -> None:
+        while True:
+            with suppress(ConnectionError):
+                _spawn(carry, listener.accept()[0])
+
+    _spawn(accept)
 
 
 def main(hub: str, address: str, *ports: str) -> None:
@@ -62,7 +68,7 @@ def main(hub: str, address: str, *ports: str) -> None:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind((address, port))
         listener.listen(socket.SOMAXCONN)
-        _spawn(_accept, listener, port)
+        serve(listener, socket.socket, ("127.0.0.1", port))
     signal.pause()
 
 

@@ -78,7 +78,7 @@ class Services:
         ready: dict[Service, Callable[[], bool]] = {
             "postgres": self._postgres.ready,
             "temporal": lambda: _answers(f"{endpoints.temporal_ui}/api/v1/namespaces/default"),
-            "server": lambda: _answers(f"{endpoints.api}/v1/health"),
+            "server": self.server_answers,
             "agent": self._agent.ready,
         }
         stages: tuple[tuple[Service, ...], ...] = (("temporal", "postgres"), ("server", "agent"))
@@ -92,6 +92,9 @@ class Services:
             for name in wanted:
                 Daemon(self.home, name).wait_until(ready[name])
         return endpoints
+
+    def server_answers(self) -> bool:
+        return _answers(f"{self.endpoints.api}/v1/health")
 
     def stop(self, *names: Service) -> None:
         """Stopping the agent ends its jobs."""

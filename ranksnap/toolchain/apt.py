@@ -107,6 +107,12 @@ class Suite:
     def dependencies(self, package: str) -> list[str]:
         return re.findall(r"Depends: (\S+)", self._apt("apt-cache", "depends", package))
 
+    def download_with_dependencies(self, packages: Iterable[str]) -> list[Path]:
+        """Returns their files, and those of every earlier call."""
+        (self._folder / "archives/partial").mkdir(parents=True, exist_ok=True)
+        self._apt("apt-get", "install", "--yes", "--download-only", "--no-install-recommends", *packages)
+        return list(self._folder.glob("archives/*.deb"))
+
     def download(self, package: str) -> Path:
         self._apt("apt-get", "download", package)
         return next(self._folder.glob(f"{package}_*.deb"))

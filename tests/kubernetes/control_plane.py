@@ -36,7 +36,54 @@ def path_of(document):
     return f"{folder}/{metadata['name']}"
 
 
-class ControlPlane:
+class Api:
+    """Requests of an API server, made with `http`."""
+
+    def post(self, document, namespace=None, **options):
+        path = collection(document["apiVersion"], document["kind"], namespace)
+        return self.http.post(path, json=document, params={"fieldValidation": "Strict"}, **options)
+
+    def create(self, document, namespace=None):
+        return _accepted(self.post(document, namespace))
+
+    def get(self, path, **query):
+        return _accepted(self.http.get(path, params=query))
+
+    def patch(self, path, changes):
+        return self.http.patch(path, json=changes, headers={"Content-Type": "application/merge-patch+json"})
+
+    def namespace(self, name=None):
+        name = name or f"team-{secrets.token_hex(3)}"
+        self.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}})
+        account = f"{collection('v1', 'ServiceAccount', name)}/default"
+        wait_until(lambda: self.http.get(account).is_success, "the namespace's service account")
+        return name
+
+    def secret(self, name, values):
+        """Makes or replaces one, in the chart's namespace."""
+        document = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name, "namespace": NAMESPACE}}
+        self.http.delete(path_of(document))
+        self.create(document | {"stringData": values}, NAMESPACE)
+
+    def pods(self, namespace, selector):
+        return self.get(collection("v1", "Pod", namespace), labelSelector=selector)["items"]
+
+    def pod_of(self, component):
+        selector = f"app.kubernetes.io/component={component}"
+        return wait_until(lambda: self.pods(NAMESPACE, selector), f"a pod of the {component}")[0]
+
+    def address_of(self, component):
+        return self.get(f"{collection('v1', 'Service', NAMESPACE)}/ranksnap-{component}")["spec"]["clusterIP"]
+
+    def allows(self, user, verb, resource, namespace=NAMESPACE, group="ranksnap.io"):
+        name, _, subresource = resource.partition("/")
+        asked = {"verb": verb, "group": group, "resource": name, "subresource": subresource}
+        spec = {"user": user, "resourceAttributes": asked | {"namespace": namespace}}
+        review = {"apiVersion": "authorization.k8s.io/v1", "kind": "SubjectAccessReview", "spec": spec}
+        return self.create(review)["status"]["allowed"]
+
+
+class ControlPlane(Api):
     def __init__(self, home):
         self.home = home
         self.authority = trustme.CA()
@@ -130,49 +177,6 @@ class ControlPlane:
         done = subprocess.run(argv, env={"HOME": str(self.home)}, capture_output=True, text=True, timeout=300)
         assert not check or done.returncode == 0, done.stderr
         return done
-
-    def post(self, document, namespace=None, **options):
-        path = collection(document["apiVersion"], document["kind"], namespace)
-        return self.http.post(path, json=document, params={"fieldValidation": "Strict"}, **options)
-
-    def create(self, document, namespace=None):
-        return _accepted(self.post(document, namespace))
-
-    def get(self, path, **query):
-        return _accepted(self.http.get(path, params=query))
-
-    def patch(self, path, changes):
-        return self.http.patch(path, json=changes, headers={"Content-Type": "application/merge-patch+json"})
-
-    def namespace(self, name=None):
-        name = name or f"team-{secrets.token_hex(3)}"
-        self.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}})
-        account = f"{collection('v1', 'ServiceAccount', name)}/default"
-        wait_until(lambda: self.http.get(account).is_success, "the namespace's service account")
-        return name
-
-    def secret(self, name, values):
-        """Makes or replaces one, in the chart's namespace."""
-        document = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name, "namespace": NAMESPACE}}
-        self.http.delete(path_of(document))
-        self.create(document | {"stringData": values}, NAMESPACE)
-
-    def pods(self, namespace, selector):
-        return self.get(collection("v1", "Pod", namespace), labelSelector=selector)["items"]
-
-    def pod_of(self, component):
-        selector = f"app.kubernetes.io/component={component}"
-        return wait_until(lambda: self.pods(NAMESPACE, selector), f"a pod of the {component}")[0]
-
-    def address_of(self, component):
-        return self.get(f"{collection('v1', 'Service', NAMESPACE)}/ranksnap-{component}")["spec"]["clusterIP"]
-
-    def allows(self, user, verb, resource, namespace=NAMESPACE, group="ranksnap.io"):
-        name, _, subresource = resource.partition("/")
-        asked = {"verb": verb, "group": group, "resource": name, "subresource": subresource}
-        spec = {"user": user, "resourceAttributes": asked | {"namespace": namespace}}
-        review = {"apiVersion": "authorization.k8s.io/v1", "kind": "SubjectAccessReview", "spec": spec}
-        return self.create(review)["status"]["allowed"]
 
 
 def _accepted(response):

@@ -1,0 +1,1 @@
+"""The lab as a Kubernetes cluster: real kubelets, and ranksnap installed from its chart."""

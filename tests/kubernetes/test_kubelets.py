@@ -1,0 +1,113 @@
+"""On real kubelets. The tests share one lab, and the last one takes it down."""
+
+import os
+import re
+import socket
+from contextlib import closing, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from ranksnap.lab.daemon import Daemon
+from ranksnap.lab.network import HUB_ADDRESS
+from ranksnap.node.linux import cgroups
+from ranksnap.toolchain import apt
+from ranksnap.toolchain.commands import run
+from tests.cluster import Cluster
+from tests.kubernetes.kubelets import SETTINGS, Kubelets, outlives_the_agents_pod
+from tests.lab.leftovers import Leftovers
+
+pytestmark = [pytest.mark.root, pytest.mark.long, pytest.mark.timeout(1500)]
+
+KEPT = os.environ.get("RANKSNAP_TEST_KUBERNETES_LAB")
+_CHANGING = re.compile(r"ns_last_pid|random/|/(conf|neigh)/(?!all/|default/)|stat_refresh")
+_CAP_SYS_MODULE = 1 << 16
+
+
+def settings_of_the_machine():
+    """But for those that any process changes, or that the jobs of other tests bring with them."""
+    found = {}
+    for file in Path("/proc/sys").rglob("*"):
+        with suppress(OSError):
+            if not _CHANGING.search(str(file)) and file.stat().st_mode & 0o200:
+                found[str(file)] = file.read_text()
+    for group in cgroups.folders(os.getpid()):
+        for name in ("cgroup.subtree_control", "cgroup.clone_children", "cpu.shares", "cpuset.cpus"):
+            with suppress(FileNotFoundError):
+                found[str(group / name)] = (group / name).read_text()
+        found[f"{group}/kubepods"] = (group / "kubepods").exists()
+    tables = run("nft", "list", "tables").splitlines()
+    found["firewall"] = [table for table in tables if not re.search("ranksnap|CRIU", table)]
+    found["links and routes"] = (socket.if_nameindex(), Path("/proc/net/route").read_text())
+    return found
+
+
+@pytest.fixture(scope="module")
+def machine_before(tools):
+    apt.install(["nftables"], print)
+    return settings_of_the_machine()
+
+
+@pytest.fixture(scope="module")
+def kubelets(tmp_path_factory, tools, machine_before):
+    lab = Cluster(KEPT or tmp_path_factory.mktemp("kubelets"), tools=tools, **SETTINGS)
+    try:
+        lab.state = lab.ranksnap("lab", "up", "--kubernetes", "--json", timeout=1400).json
+        with closing(Kubelets(lab)) as kubelets:
+            yield kubelets
+    finally:
+        if not KEPT:
+            lab.down()
+
+
+@pytest.fixture
+def team(kubelets):
+    with kubelets.team() as name:
+        yield name
+
+
+@pytest.mark.full
+def test_the_agents_pod_is_deleted_in_mid_checkpoint_and_the_job_goes_on(kubelets, team):
+    outlives_the_agents_pod(kubelets, team, "n2")
+
+
+@pytest.mark.full
+def test_the_agent_can_open_an_object_store_on_a_node_that_lacks_the_images_authorities(kubelets):
+    lab = kubelets.lab
+    assert lab.exec("n1", "test", "-e", "/etc/ssl/certs/ca-certificates.crt", check=False).code == 1
+    trusted = psutil.Process(lab.state["nodes"][0]["agent_pid"]).environ()["SSL_CERT_FILE"]
+    ours = ("AWS_ENDPOINT_URL=http://127.0.0.1:1", "AWS_ACCESS_KEY_ID=a", "AWS_SECRET_ACCESS_KEY=b")
+    opening = "from ranksnap.storage import Store; Store('s3://bucket')"
+    lab.exec("n1", "env", f"SSL_CERT_FILE={trusted}", *ours, "python", "-c", opening)
+
+
+def test_the_lab_reaches_nothing_outside_changes_no_setting_and_leaves_nothing(kubelets, machine_before):
+    lab = kubelets.lab
+    hub = ["nsenter", f"--target={Daemon(lab.home, 'hub').pid}", "--net"]
+    links = re.findall(r"^\d+: ([^:@]+)", run(*hub, "ip", "-oneline", "link"), re.MULTILINE)
+    assert sorted(set(links) - {"sit0", "tunl0", "ip6tnl0"}) == ["lab", "lo", "n1", "n2"]
+    assert all(route.startswith("10.7") for route in run(*hub, "ip", "route").splitlines())
+    with socket.create_server(("127.0.0.1", 0)) as ours:
+        connect = f"import socket; socket.create_connection(('{HUB_ADDRESS}', {ours.getsockname()[1]}))"
+        assert "ConnectionRefusedError" in lab.exec("n1", "python3", "-c", connect, check=False).stderr
+
+    writable = "find /proc/sys /sys/module /sys/kernel -path /proc/sys/net -prune -o -type f -writable -print"
+    assert lab.exec("n1", "sh", "-c", writable, check=False).stdout == ""
+    inits = [node["pid"] for node in lab.state["nodes"]]
+    bounds = re.search(r"CapBnd:\s*(\w+)", Path(f"/proc/{inits[0]}/status").read_text())[1]
+    assert not int(bounds, 16) & _CAP_SYS_MODULE
+    assert settings_of_the_machine() == machine_before
+
+    if KEPT:
+        return
+    groups = [Path(line) for file in lab.home.glob("run/*.cgroups") for line in file.read_text().splitlines()]
+    started = Leftovers(int(file.read_text().split()[0]) for file in lab.home.glob("run/*.pid"))
+    assert {"kubelet", "containerd", "kube-apiserver", "coredns"} <= set(started.names())
+    assert groups and all(group.exists() for group in groups)
+    lab.down()
+    assert started.names() == []
+    assert [group for group in groups if group.exists()] == []
+    assert not (lab.home / "kubernetes").exists()
+    assert str(lab.home) not in Path("/proc/self/mountinfo").read_text()
+    assert settings_of_the_machine() == machine_before
