@@ -5,7 +5,7 @@ import hashlib
 
 from ranksnap import release
 from ranksnap.activities.durable import durable
-from ranksnap.model.errors import NotFound, StepError
+from ranksnap.model.errors import NotFound, Refused, StepError, Unavailable
 from ranksnap.model.host import Host
 from ranksnap.model.nodes import LaunchOrder, LogOrder, NodeFacts
 from ranksnap.node.agent import host
@@ -15,6 +15,8 @@ from ranksnap.node.state.job_folder import JobFolder
 from ranksnap.node.state.keeper_protocol import RemoteLaunch
 from ranksnap.settings import Settings
 from ranksnap.storage import Store
+
+_STORE_SECONDS = 2.0
 
 
 def facts_of(here: Host) -> NodeFacts:
@@ -36,7 +38,14 @@ class Errands:
 
     @durable
     async def describe_node(self) -> NodeFacts:
-        return facts_of(await asyncio.to_thread(host.describe, self._settings, gpus=True))
+        facts = facts_of(await asyncio.to_thread(host.describe, self._settings, gpus=True))
+        try:
+            held, _ = await asyncio.wait_for(self._store.keys.standing(), _STORE_SECONDS)
+        except (Refused, StepError) as error:
+            return facts.replace(key_problem=str(error))
+        except (Unavailable, TimeoutError):
+            return facts
+        return facts.replace(newest_key=held[-1] if held else None)
 
     @durable
     async def export_log(self, order: LogOrder) -> None:

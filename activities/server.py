@@ -1,5 +1,6 @@
 """The activities on the server's task queue: those that need the ledger, or the store as a whole."""
 
+import asyncio
 from typing import TYPE_CHECKING
 
 from temporalio import activity
@@ -13,7 +14,7 @@ from ranksnap.model.errors import NotFound
 from ranksnap.model.events import NewEvent, NodeJoined, OperationRequested
 from ranksnap.model.job import Job
 from ranksnap.model.manifest import Manifest
-from ranksnap.model.operation import Checkpoint
+from ranksnap.model.operation import Checkpoint, Kind
 from ranksnap.model.retention import Expiry, Plan
 from ranksnap.model.triggers import Arrival, Choice, Subject
 from ranksnap.retention import checked_plan
@@ -41,12 +42,16 @@ class Server:
         if request.kind in ("restore", "verify"):
             asked = (await self._ledger.operation(request.id)).checkpoint
             checkpoint = await self._ledger.checkpoint_for(job, request.kind, asked)
-        if request.kind in ("checkpoint", "migrate"):
-            await self._store.demand_room("the server")  # which writes the manifest
+        limits = self._limits.replace(store_key=await self._store_key(request.kind))
         indexed = await visibility.attributes_usable(activity.client())
-        return Admission(
-            position=position, limits=self._limits, job=job, checkpoint=checkpoint, indexed=indexed
-        )
+        return Admission(position=position, limits=limits, job=job, checkpoint=checkpoint, indexed=indexed)
+
+    async def _store_key(self, kind: Kind) -> str | None:
+        """It also refuses a checkpoint whose manifest the server could not write."""
+        if kind in ("checkpoint", "migrate"):
+            key, _ = await asyncio.gather(self._store.keys.for_nodes(), self._store.demand_room("the server"))
+            return key
+        return None if kind == "kill" else await self._store.keys.for_nodes()
 
     @durable
     async def record(self, events: list[NewEvent]) -> None:

@@ -56,6 +56,8 @@ class Settings(BaseSettings):
     """A `postgresql://` URL. Only the server has it."""
     store: str = Field(default_factory=lambda: str(paths.home() / "store"))
     """A folder, or a URL such as `s3://bucket/prefix`."""
+    encryption_keys: Path | None = None
+    """A file of keys. With it, all that goes into the store is encrypted."""
 
     temporal: str = "127.0.0.1:7233"
     temporal_namespace: str = "default"
@@ -79,6 +81,8 @@ class Settings(BaseSettings):
     """The socket of the runtime that says which pod a caller is in, or `none`. By default, the usual ones."""
     keep_warm_seconds: float = Field(default=0, ge=0)
     """How long a node keeps its newest image, GPU staging files included, for a fast restore there."""
+    node_cache_gib: float = Field(default=256, ge=0, allow_inf_nan=False)
+    """The most that a node keeps of what it has fetched for replicas."""
     own_gpu_memory: bool = True
     """Whether ranksnap owns the GPU memory of the node's jobs. A job's own variable wins."""
 

@@ -25,7 +25,7 @@ FOREIGN = (
 )
 """Keys for the variables that libraries read, which have no `RANKSNAP_` before them."""
 _PATHS = (
-    *(*FOLDERS, "store", "tls_certificate", "tls_key", "ssl_cert_file"),
+    *(*FOLDERS, "store", "encryption_keys", "tls_certificate", "tls_key", "ssl_cert_file"),
     *("temporal_ca", "temporal_certificate", "temporal_key"),
 )
 _SLIPS = {

@@ -14,7 +14,7 @@ NODE_LIBRARIES = [
 MAY_IMPORT = {
     "model": [],
     "ledger": ["migrations"],
-    "storage": [],
+    "storage": ["text_file"],
     **{name: [*NODE_LIBRARIES[place + 1 :], "paths"] for place, name in enumerate(NODE_LIBRARIES)},
     "node.init": ["node.sandbox", "node.linux"],
     "node.probe": [],

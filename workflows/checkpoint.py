@@ -93,6 +93,7 @@ class Capture:
             surveyed = await saga.step(steps.PREFLIGHT, Nothing())
         except RankLost as error:
             raise Refused(str(error)) from None  # it was lost before this attempt touched anything
+        saga.attempt.limits.demand_encryption({node.footprint.host.node: node.encrypts for node in surveyed})
         if problem := lid_problem({node.footprint.host.node: node.footprint.rdma for node in surveyed}):
             raise Refused(problem)
         if self._approve:

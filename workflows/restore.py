@@ -90,6 +90,7 @@ async def check_targets(
         for node, footprint in zip(saga.keepers, footprints, strict=True)
     }
     checked = await saga.each(steps.CHECK_TARGET, targets)
+    saga.attempt.limits.demand_encryption({target.host.node: target.encrypts for target in checked})
     unable = next((target for target in checked if target.cannot_translate), None)
     if unable and len(checked) > 1 and _strays(footprints, checked):
         raise Refused(

@@ -54,7 +54,7 @@ async def serve(
             _log_end(operation)
 
     ledger = Ledger(database, heard)
-    store = Store(settings.store)
+    store = Store(settings.store, settings.encryption_keys)
     temporal = await connect(settings, store)
     backend = Backend(settings, ledger, temporal, Operations(temporal, store), store, metrics)
     config = uvicorn.Config(

@@ -126,4 +126,5 @@ def _checks(rootfs: Path | None) -> dict[str, Callable[[], str]]:
         "server": lambda: services.server(load()),
         "temporal": lambda: services.temporal(load()),
         "store": lambda: services.store(load()),
+        "encryption": lambda: services.encryption(load()),
     }

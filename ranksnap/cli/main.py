@@ -42,6 +42,7 @@ _COMMANDS = {
     "audit": "audit:app",
     "retention": "retention:app",
     "token": "token:app",
+    "keys": "keys:app",
     "kubernetes": "kubernetes:app",
     "lab": "lab:app",
 }

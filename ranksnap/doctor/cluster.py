@@ -30,7 +30,7 @@ def findings(reports: Sequence[NodeReport]) -> list[Finding]:
         return [
             Finding(check="nodes", result="failed", detail="there is none. Start `ranksnap agent` on each.")
         ]
-    return [*filter(None, map(_fault, reports)), *_differences(reports)]
+    return [*filter(None, map(_fault, reports)), *_differences(reports), *_other_keys(reports)]
 
 
 def _fault(report: NodeReport) -> Finding | None:
@@ -39,6 +39,8 @@ def _fault(report: NodeReport) -> Finding | None:
         remedy = f". See its log there, or if the node is gone for good, add --forget {node}."
         detail = report.error if facts else report.error.rstrip(".") + remedy
         return Finding(check=node, result="failed", detail=detail)
+    if facts and facts.key_problem:
+        return Finding(check=node, result="failed", detail=facts.key_problem)
     if facts and facts.gpu.driver and not facts.gpu.capture:
         detail = f"{'; '.join(facts.gpu.problems)}. Until then, GPU jobs need `checkpoint --files-only`."
         return Finding(check=node, result="warning", detail=detail)
@@ -57,3 +59,14 @@ def _differences(reports: Sequence[NodeReport]) -> Iterator[Finding]:
             )
             detail = f"{listed}. A checkpoint is restored only where it is the same."
             yield Finding(check=name, result="warning", detail=detail)
+
+
+def _other_keys(reports: Sequence[NodeReport]) -> Iterator[Finding]:
+    groups = defaultdict[str, list[str]](list)
+    for report in reports:
+        if report.facts and not report.facts.key_problem:
+            groups[report.facts.newest_key or "none"].append(report.node)
+    if len(groups) > 1:
+        listed = "; ".join(f"{key} on {first_few(nodes, _MOST_NAMED)}" for key, nodes in groups.items())
+        detail = f"the newest is {listed}. Give every node the same file before `ranksnap keys rotate`."
+        yield Finding(check="keys", result="warning", detail=detail)

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import ssl
+import stat
 from collections.abc import Awaitable
 from typing import TypeVar
 
@@ -62,7 +63,9 @@ def agent() -> str:
 
 def store(settings: Settings) -> str:
     async def probe() -> bool:
-        objects, token = Store(settings.store), secrets.token_hex(8)
+        objects, token = Store(settings.store, settings.encryption_keys), secrets.token_hex(8)
+        if not (await objects.keys.standing()).sealing:
+            objects = Store(settings.store)  # A check must not be what turns encryption on.
         await objects.put_blob(f"doctor/{token}", token.encode())
         try:
             return await objects.get_blob(f"doctor/{token}") == token.encode()
@@ -72,3 +75,15 @@ def store(settings: Settings) -> str:
     if not _in_time(probe(), f"{settings.store} does not answer. Check RANKSNAP_STORE."):
         raise Unavailable(f"{settings.store} gave back other bytes than it was given. Use another store.")
     return f"{settings.store} was written and read back"
+
+
+def encryption(settings: Settings) -> str:
+    keys = Store(settings.store, file := settings.encryption_keys).keys
+    _, sealing = _in_time(keys.standing(), f"{settings.store} does not answer. Check RANKSNAP_STORE.")
+    if not file:
+        return "is off, so whoever can read the store can read every job's memory"
+    if file.stat().st_mode & stat.S_IROTH:
+        raise Caution(f"every user may read the keys in {file}. Run `chmod 600` on it.")
+    if not sealing:
+        return f"begins with the next write to the store, under the last key in {file}"
+    return f"the store is under the key {sealing}, which is in {file}"

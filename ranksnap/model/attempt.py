@@ -1,9 +1,13 @@
 """An attempt at an operation, and the terms on which it was admitted."""
 
+from collections.abc import Mapping
+
+from ranksnap.model.errors import Refused
 from ranksnap.model.job import Job
 from ranksnap.model.operation import Checkpoint
 from ranksnap.model.record import Record
 from ranksnap.model.release import Release
+from ranksnap.model.wording import first_few
 
 
 class Limits(Record):
@@ -22,6 +26,16 @@ class Limits(Record):
     temporary_mib: int = 1024
     server: Release | None = None
     """The release of the server that admitted it."""
+    store_key: str | None = None
+    """The id of the key that the store is encrypted with, which every node must have."""
+
+    def demand_encryption(self, able: Mapping[str, bool]) -> None:
+        """Of each node. An earlier release would write the job's memory to the store as it is."""
+        if self.store_key and (unable := [node for node in able if not able[node]]):
+            raise Refused(
+                f"the store is encrypted, and the agent on {first_few(unable, 3)} is of a release that "
+                "cannot use it. Upgrade ranksnap there: see docs/install.md."
+            )
 
 
 class Admission(Record):

@@ -13,6 +13,9 @@ class NodeFacts(Record):
     gpu: GpuUse
     rdma: tuple[str, ...]
     """The devices that have a port up."""
+    newest_key: str | None = None
+    """The id of the last in its key file."""
+    key_problem: str | None = None
 
 
 class NodeReport(Record):

@@ -39,6 +39,8 @@ class Surveyed(Done):
     footprint: Footprint
     rehearses: bool = False
     """The node's agent knows the step `rehearse`."""
+    encrypts: bool = False
+    """The node's agent can use an encrypted store."""
 
 
 class CutRound(Record):
@@ -113,6 +115,8 @@ class TargetChecked(Done):
     """The node can make addresses and ports follow the job."""
     cannot_translate: str = ""
     """Why it cannot, unless its operator has turned that off, or its release lacks it."""
+    encrypts: bool = False
+    """The node's agent can use an encrypted store."""
 
 
 class Placement(Record):

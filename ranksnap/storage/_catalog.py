@@ -15,6 +15,7 @@ import numpy as np
 
 from ranksnap.model.errors import StepError, Unavailable
 from ranksnap.storage import _chunks, _index, _layout, _retention
+from ranksnap.storage._cipher import Key, PackCipher, sealed_by
 from ranksnap.storage._index import Extents, Index
 from ranksnap.storage._layout import Offer
 from ranksnap.storage._objects import Objects
@@ -33,7 +34,10 @@ _PENDING = b""
 
 
 class Catalog:
-    def __init__(self, objects: Objects, checkpoint: str, threads: Threads) -> None:
+    def __init__(self, objects: Objects, checkpoint: str, threads: Threads, key: Key | None = None) -> None:
+        """Only trees under the same key lend, so that no byte of a checkpoint is under another, or none."""
+        self._key = key
+        self._met_other_key = False
         self._objects = objects
         self._checkpoint = checkpoint
         self._threads = threads
@@ -91,7 +95,8 @@ class Catalog:
             return False
         if data is None:
             return False
-        if len(data) == size and await self._threads.run(_all_sound, memoryview(data), chunks):
+        cipher = self._key.for_pack(key) if self._key else None
+        if len(data) == size and await self._threads.run(_all_sound, memoryview(data), chunks, cipher):
             return True
         log.warning("%s is damaged in the store %s, so its chunks are sent again", key, self._objects.name)
         if len(data) == size:  # Retention sees a wrong size by itself.
@@ -128,12 +133,17 @@ class Catalog:
             if index := await self._read(offer.tree):
                 lenders.append(index)
                 seen.add((offer.job, offer.node))
+            elif self._met_other_key:
+                break  # Those that follow are older still.
         return lenders
 
     async def _read(self, tree: str) -> Index | None:
         data = await self._objects.get(_layout.tree(tree))
+        if data and sealed_by(data) != (self._key.id if self._key else None):
+            self._met_other_key = True
+            return None
         try:
-            return await asyncio.to_thread(_index.decode, data, tree)
+            return await asyncio.to_thread(_index.decode, data, tree, self._key)
         except StepError:
             return None  # Being written, being deleted or damaged: it only saves nothing.
 
@@ -159,9 +169,11 @@ class Catalog:
                 self.places.setdefault(digest, PLACE.pack(lent[pack], start, stored))
 
 
-def _all_sound(pack: memoryview, lent: list[Extents]) -> bool:
+def _all_sound(pack: memoryview, lent: list[Extents], cipher: PackCipher | None) -> bool:
     chunks = {(digest, length, *place) for own in lent for digest, _, _, length, _, *place in own.tolist()}
     return all(
-        _chunks.verified(pack[start : start + stored], length, digest) is not None
+        _chunks.verified(
+            _chunks.unsealed(cipher, pack[start : start + stored], start, digest), length, digest
+        )
         for digest, length, start, stored in chunks
     )

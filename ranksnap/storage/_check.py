@@ -1,18 +1,18 @@
 """Whether the store still holds all of an image, judged without reading its chunks."""
 
-import asyncio
+from collections.abc import Awaitable, Callable
 
 from ranksnap.model.errors import StepError
 from ranksnap.model.manifest import Manifest
-from ranksnap.storage import _index, _layout
+from ranksnap.storage import _layout
+from ranksnap.storage._index import Index
 from ranksnap.storage._objects import Objects
 
 
-async def check(objects: Objects, manifest: Manifest) -> None:
+async def check(objects: Objects, manifest: Manifest, index_of: Callable[[str], Awaitable[Index]]) -> None:
     needed: dict[str, int] = {}
     for digest in {image.tree.digest for image in manifest.images}:
-        index = await asyncio.to_thread(_index.decode, await objects.get(_layout.tree(digest)), digest)
-        needed.update(index.packs)
+        needed.update((await index_of(digest)).packs)
     sizes: dict[str, int] = {}
     for owner in set(map(_layout.owner, needed)):
         sizes.update((pack.key, pack.size) for pack in await objects.under(_layout.packs(owner)))

@@ -3,8 +3,11 @@
 import threading
 from contextlib import suppress
 
+import numpy as np
 import zstandard
 from blake3 import blake3
+
+from ranksnap.storage._cipher import TAG, PackCipher
 
 _SAMPLES = 4
 _SAMPLE = 1024
@@ -15,6 +18,7 @@ class _Codec(threading.local):
     def __init__(self) -> None:
         self.compressor = zstandard.ZstdCompressor(level=1)
         self.decompressor = zstandard.ZstdDecompressor()
+        self.scratch = memoryview(b"")
 
 
 _codec = _Codec()
@@ -36,8 +40,25 @@ def compressed(data: memoryview) -> bytes | None:
     return frame if len(frame) < len(data) * _WORTHWHILE else None
 
 
-def verified(stored: memoryview, length: int, expected: bytes) -> bytes | memoryview | None:
+def scratch(size: int) -> memoryview:
+    """The thread's own, until it next asks. Fresh memory for each chunk would cost more than the cipher."""
+    if len(_codec.scratch) < size:
+        _codec.scratch = np.empty(max(size, 2 * len(_codec.scratch)), np.uint8).data
+    return _codec.scratch[:size]
+
+
+def unsealed(cipher: PackCipher | None, stored: memoryview, start: int, digest: bytes) -> memoryview | None:
+    """A chunk as it is stored without encryption, in `scratch`. None if it was altered."""
+    if not cipher:
+        return stored
+    place = scratch(max(len(stored) - TAG, 0))
+    return place if cipher.open(stored, start, digest, place) else None
+
+
+def verified(stored: memoryview | None, length: int, expected: bytes) -> bytes | memoryview | None:
     """The chunk's bytes, or None if what is stored does not give them."""
+    if stored is None:
+        return None
     data: bytes | memoryview = stored
     if len(stored) < length:
         try:
@@ -50,8 +71,11 @@ def verified(stored: memoryview, length: int, expected: bytes) -> bytes | memory
     return data if digest(data) == expected else None
 
 
-def decompress_into(frame: memoryview, place: memoryview) -> None:
-    """A frame that is damaged leaves other bytes there than the chunk's, which their digest shows."""
+def decompress_into(frame: memoryview, place: memoryview) -> bool:
+    """Whether it filled the place. A damaged frame may do so with other bytes, which their digest shows."""
     with suppress(zstandard.ZstdError):
         if zstandard.frame_content_size(frame) == len(place):
-            _codec.decompressor.stream_reader(frame, read_size=len(frame)).readinto(place)
+            return _codec.decompressor.stream_reader(frame, read_size=len(frame)).readinto(place) == len(
+                place
+            )
+    return False

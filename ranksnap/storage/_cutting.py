@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from ranksnap.storage import _image
+from ranksnap.storage._cipher import Key
 from ranksnap.storage._image import File
 
 _PAGE = 4096
@@ -61,15 +62,15 @@ class Source(Protocol):
     def read(self, buffer: memoryview) -> Batch: ...
 
 
-def sources(files: Sequence[File], streamed: Collection[str]) -> Iterator[Source]:
-    """Parts of an image that can be read independently of each other."""
+def sources(files: Sequence[File], streamed: Collection[str], key: Key | None = None) -> Iterator[Source]:
+    """Parts of an image that can be read independently of each other. A key has a say in the cuts."""
     small: list[tuple[int, File]] = []
     room = MAX_BATCH
     for number, file in enumerate(files):
         if file.size > _SMALL_FILE:
             grain = _COARSE if file.size >= _HUGE_FILE or file.name in streamed else _FINE
             for start in range(0, file.size, _STRIPE):
-                yield _Stripe(number, file, start, min(start + _STRIPE, file.size), grain)
+                yield _Stripe(number, file, start, min(start + _STRIPE, file.size), grain, key)
         elif file.size:
             if file.size > room:
                 yield _SmallFiles(small)
@@ -97,9 +98,9 @@ class _SmallFiles:
 
 
 class _Stripe:
-    def __init__(self, number: int, file: File, start: int, end: int, grain: _Grain) -> None:
+    def __init__(self, number: int, file: File, start: int, end: int, grain: _Grain, key: Key | None) -> None:
         self._number, self._file, self._position, self._end = number, file, start, end
-        self._grain = grain
+        self._grain, self._key = grain, key
 
     def read(self, buffer: memoryview) -> Batch:
         with self._file.opened(os.O_RDONLY) as descriptor:
@@ -107,7 +108,7 @@ class _Stripe:
             if base < self._end:
                 base -= base % _PAGE
             left = self._end - base
-            spans, used = self._cut(_pages(descriptor, buffer, base, left, self._grain.read), left)
+            spans, used = self._cut(_pages(descriptor, buffer, base, left, self._grain.read, self._key), left)
         covered, self._position = base + used - self._position, base + used
         pieces = [Piece(self._number, base + start, start, end - start) for start, end in spans]
         return Batch(pieces, covered, last=self._position == self._end)
@@ -138,7 +139,9 @@ class _Stripe:
         return [*spans, (start, left)] if start < left else spans, left
 
 
-def _pages(descriptor: int, buffer: memoryview, base: int, left: int, step: int) -> Iterator[tuple[int, int]]:
+def _pages(
+    descriptor: int, buffer: memoryview, base: int, left: int, step: int, key: Key | None
+) -> Iterator[tuple[int, int]]:
     """Reads as far as it is asked to, and yields each page's end in the buffer with its fingerprint."""
     for start in range(0, min(left, MAX_BATCH), step):
         end = min(start + step, left)
@@ -146,13 +149,16 @@ def _pages(descriptor: int, buffer: memoryview, base: int, left: int, step: int)
         padding = -end % _PAGE
         buffer[end : end + padding] = bytes(padding)
         ends = range(start + _PAGE, end + padding + 1, _PAGE)
-        yield from zip(ends, _fingerprints(buffer[start : end + padding]), strict=True)
+        yield from zip(ends, _fingerprints(buffer[start : end + padding], key), strict=True)
 
 
-def _fingerprints(data: memoryview) -> list[int]:
+def _fingerprints(data: memoryview, key: Key | None) -> list[int]:
     pages = np.frombuffer(data, "<u8").reshape(-1, _PAGE // 8)
     sums = pages.sum(axis=1, dtype=np.uint64)
-    mixed = ((sums ^ (sums >> np.uint64(31))) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    if key:
+        mixed = key.scramble(sums)
+    else:
+        mixed = ((sums ^ (sums >> np.uint64(31))) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     fingerprints = (mixed >> np.uint64(32)).astype(np.int64)
     if not sums.all():
         fingerprints[np.bitwise_or.reduce(pages, axis=1) == 0] = _ZERO

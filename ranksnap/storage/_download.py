@@ -14,8 +14,10 @@ import numpy as np
 from ranksnap.model.errors import StepError, Unavailable
 from ranksnap.model.manifest import Tree
 from ranksnap.storage import _chunks, _image, _index, _layout, _tasks
+from ranksnap.storage._cipher import PackCipher
 from ranksnap.storage._index import Extents, Index
 from ranksnap.storage._objects import Data, Objects
+from ranksnap.storage._packs import Packs, Span
 from ranksnap.storage._retries import patience
 
 _EXTENTS_PER_TASK = 512
@@ -42,15 +44,21 @@ async def download(
 ) -> None:
     """The first release's agent loads this file at its first restore, which may follow an upgrade."""
     index = await asyncio.to_thread(_index.decode, await objects.get(_layout.tree(tree.digest)), tree.digest)
-    await download_files(objects, index, folder, progress, [trusted] if trusted else [])
+    await download_files(Packs(objects), index, folder, progress, [trusted] if trusted else [])
 
 
 async def download_files(
-    objects: Objects, index: Index, folder: Path, progress: Callable[[int], None], trusted: Collection[str]
+    packs: Packs, index: Index, folder: Path, progress: Callable[[int], None], trusted: Collection[str]
 ) -> None:
     async with _tasks.threads() as threads:
         target = await threads.run(_Target, folder, index, trusted)
         done = sum(size for _, size in index.files) - int(target.extents["length"].sum())
+
+        async def bring(wanted: list[Extent], *, afresh: bool) -> None:
+            span = span_of(index, wanted)
+            if (stored := await packs.read(span, afresh=afresh)) is None:
+                raise Damaged(wanted[0], "missing")
+            await threads.run(target.write, wanted, stored, span.start, index.cipher(wanted[0].pack))
 
         async def fill(extents: Extents) -> None:
             nonlocal done
@@ -58,21 +66,22 @@ async def download_files(
             if target.reused:
                 wanted = await threads.run(target.lacking, wanted)
             if wanted:
-                start = min(extent.start for extent in wanted)
-                end = max(extent.start + extent.stored for extent in wanted)
-                stored = await objects.get_range(index.packs[wanted[0].pack][0], start, end)
-                if stored is None:
-                    raise Damaged(wanted[0], "missing")
-                await threads.run(target.write, wanted, stored, start)
+                try:
+                    await bring(wanted, afresh=False)
+                except Damaged:
+                    if not packs.cached:
+                        raise
+                    await bring(wanted, afresh=True)
             done += int(extents["length"].sum())
             progress(done)
 
         await _tasks.each(await threads.run(target.gaps), lambda gap: threads.run(target.clear, *gap))
         progress(done)
         try:
-            await _tasks.each(await threads.run(by_pack, target.extents), fill)
+            with packs.transfer(int(target.extents["length"].sum())):
+                await _tasks.each(await threads.run(by_pack, target.extents), fill)
         except Damaged as damage:
-            raise await reported(objects, index, damage) from None
+            raise await reported(packs.objects, index, damage) from None
 
 
 async def reported(objects: Objects, index: Index, damage: Damaged) -> StepError:
@@ -85,6 +94,12 @@ async def reported(objects: Objects, index: Index, damage: Damaged) -> StepError
         f"chunk {extent.digest.hex()} of {index.files[extent.file][0]} is {damage.fault} in the store "
         f"({objects.name}/{pack}). Put that object back from a backup, or use another checkpoint."
     )
+
+
+def span_of(index: Index, extents: list[Extent]) -> Span:
+    """Of extents that share a pack."""
+    start, end = min(e.start for e in extents), max(e.start + e.stored for e in extents)
+    return Span(index.packs[extents[0].pack][0], start, end)
 
 
 def by_pack(extents: Extents) -> list[Extents]:
@@ -136,14 +151,16 @@ class _Target:
                 lacking += [e for e in group if number not in self.reused or not _in_place(descriptor, e)]
         return lacking
 
-    def write(self, extents: list[Extent], stored: memoryview, base: int) -> None:
+    def write(self, extents: list[Extent], stored: memoryview, base: int, cipher: PackCipher | None) -> None:
         for number, group in _by_file(extents):
             with self._files[number].opened(os.O_WRONLY) as descriptor:
-                for data, offset in _verified(group, stored, base):
+                for data, offset in _verified(group, stored, base, cipher):
                     _image.write_all(descriptor, data, offset)
 
 
-def _verified(extents: Iterable[Extent], stored: memoryview, base: int) -> Iterator[tuple[Data, int]]:
+def _verified(
+    extents: Iterable[Extent], stored: memoryview, base: int, cipher: PackCipher | None
+) -> Iterator[tuple[Data, int]]:
     """Bytes, and their offsets in the file. Chunks that are neighbours in the pack too come as one piece."""
     digest, data = None, None
     start = offset = length = 0
@@ -152,7 +169,8 @@ def _verified(extents: Iterable[Extent], stored: memoryview, base: int) -> Itera
         if len(part) < extent.stored:
             raise Damaged(extent, "truncated")
         if extent.digest != digest:
-            digest, data = extent.digest, _chunks.verified(part, extent.length, extent.digest)
+            plain = _chunks.unsealed(cipher, part, extent.start, extent.digest)
+            digest, data = extent.digest, _chunks.verified(plain, extent.length, extent.digest)
         if data is None:
             raise Damaged(extent, "altered")
         if data is not part:

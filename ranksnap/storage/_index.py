@@ -1,7 +1,7 @@
 """The index of a tree: its files, and where each of their chunks is stored.
 
 Format 1 is the line `ranksnap tree 1`, then one zstd frame that holds a line of JSON and the extents.
-What no extent covers is zero.
+What no extent covers is zero. In an encrypted store all that is sealed, and so is each chunk.
 """
 
 import json
@@ -14,8 +14,10 @@ from blake3 import blake3
 from numpy.typing import NDArray
 
 from ranksnap.model.errors import StepError
+from ranksnap.storage._cipher import Key, PackCipher
 
 _MAGIC = b"ranksnap tree 1"
+_PLACE = "tree"
 
 EXTENT = np.dtype(
     [
@@ -41,6 +43,11 @@ class Index:
     """Keys and sizes."""
     extents: Extents
     """By file, and then by offset."""
+    key: Key | None = None
+    """It seals the index and all its packs."""
+
+    def cipher(self, pack: int) -> PackCipher | None:
+        return self.key.for_pack(self.packs[pack][0]) if self.key else None
 
     def only(self, names: Collection[str]) -> "Index":
         """Without the other files."""
@@ -53,13 +60,16 @@ class Index:
     def encode(self) -> bytes:
         head = {name: getattr(self, name) for name in ("checkpoint", "folders", "files", "packs")}
         body = b"\n".join([json.dumps(head).encode(), self.extents.tobytes()])
-        return _MAGIC + b"\n" + zstandard.compress(body, 1)
+        data = _MAGIC + b"\n" + zstandard.compress(body, 1)
+        return self.key.seal(_PLACE, data) if self.key else data
 
 
-def decode(data: bytes | None, digest: str) -> Index:
+def decode(data: bytes | None, digest: str, key: Key | None = None) -> Index:
     if data is None or blake3(data).hexdigest() != digest:
         fault = "missing from" if data is None else "damaged in"
         raise StepError(f"the index trees/{digest} is {fault} the store. Use another checkpoint.")
+    if key and (data := key.open(_PLACE, data)) is None:
+        raise StepError(f"the index trees/{digest} is not encrypted with the key {key.id}.")
     magic, _, frame = data.partition(b"\n")
     if magic != _MAGIC:
         raise StepError(f"the index trees/{digest} is in a newer format than this one. Upgrade ranksnap.")
@@ -72,6 +82,7 @@ def decode(data: bytes | None, digest: str) -> Index:
         [(name, size) for name, size in head["files"]],
         [(key, size) for key, size in head["packs"]],
         np.frombuffer(body, EXTENT, offset=line + 1),
+        key,
     )
     for name in (*index.folders, *(name for name, _ in index.files)):
         if "\0" in name or {"", ".", ".."} & set(name.split("/")):

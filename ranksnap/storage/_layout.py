@@ -9,6 +9,7 @@ checkpoints/CHECKPOINT/signature              a server's word that it committed 
 dropped/CHECKPOINT                            empty, and kept for ever
 damaged/CHECKPOINT/NAME                       a transfer found this pack damaged
 blobs/KEY
+keys/NUMBER/ring                              the data keys of an encrypted store
 probe-NODE                                    written and deleted before a checkpoint
 """
 
@@ -24,9 +25,12 @@ TREES = "trees"
 CHECKPOINTS = "checkpoints"
 DROPPED = "dropped"
 DAMAGED = "damaged"
+KEYS = "keys"
 
 _MAX_KEY = 800
 _PART = r"[A-Za-z0-9_][A-Za-z0-9_.=@+-]{0,199}"
+_RING = re.compile(rf"{KEYS}/([0-9]{{8}})/ring")
+_TELLING = re.compile(r"(blobs/(?:payloads|criu)/[^/]+)/(.+)")
 _HOLD = re.compile(rf"{CHECKPOINTS}/{_PART}/holds/[0-9a-f]+")
 _OFFER = re.compile(rf"{CHECKPOINTS}/({_PART})/offers/([0-9a-f]+)-([0-9a-f]+)-([0-9a-f]{{64}})")
 
@@ -91,6 +95,21 @@ def damage_mark(pack: str) -> str:
 
 def blob(key: str) -> str:
     return "blobs/" + _checked(key, f"{_PART}(/{_PART})*", "key")
+
+
+def telling(blob: str) -> tuple[str, str]:
+    """A blob's key in two parts. The second, if any, is a digest of its contents or has a node's name."""
+    match = _TELLING.fullmatch(blob)
+    return (match[1], match[2]) if match else (blob, "")
+
+
+def ring(number: int) -> str:
+    return f"{KEYS}/{number:08}/ring"
+
+
+def ring_number(key: str) -> int | None:
+    match = _RING.fullmatch(key)
+    return int(match[1]) if match else None
 
 
 def probe(node: str) -> str:

@@ -27,6 +27,8 @@ _T = TypeVar("_T")
 
 PROBE = os.urandom(4096)
 _FULL = "status code: 507"
+_DENIED = re.compile("status code: 40[13]")
+"""A listing that is denied has no class of its own."""
 
 
 class Listed(NamedTuple):
@@ -50,11 +52,12 @@ class Objects:
     def _mapped(self) -> Iterator[None]:
         try:
             yield
-        except (PermissionDeniedError, UnauthenticatedError, PermissionError) as error:
-            raise Unavailable(
-                f"the store {self.name} refused access: {_cause(error)}. Check the credentials."
-            ) from error
         except (BaseError, OSError) as error:
+            denied = isinstance(error, PermissionDeniedError | UnauthenticatedError | PermissionError)
+            if denied or _DENIED.search(str(error)):
+                raise Unavailable(
+                    f"the store {self.name} refused access: {_cause(error)}. Check the credentials."
+                ) from error
             if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or _FULL in str(error):
                 raise Unavailable(
                     f"the store {self.name} is full. Remove old checkpoints with `ranksnap rm`."

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from ranksnap.storage import _download
 from ranksnap.storage._index import Index
-from ranksnap.storage._objects import Objects
+from ranksnap.storage._packs import Packs
 from ranksnap.storage._retries import patience
 from ranksnap.storage._stream import Part, Stream
 
 
 class StoredImage:
-    def __init__(self, objects: Objects, index: Index) -> None:
-        self._objects, self._index = objects, index
+    def __init__(self, packs: Packs, index: Index) -> None:
+        self._packs, self._index = packs, index
         self.files = dict(index.files)
         """Names and sizes."""
 
@@ -28,11 +28,11 @@ class StoredImage:
         """As `Store.download`, for these files. `trusted` names subfolders."""
         index = await asyncio.to_thread(self._index.only, names)
         with patience():
-            await _download.download_files(self._objects, index, folder, progress, trusted)
+            await _download.download_files(self._packs, index, folder, progress, trusted)
 
     async def stream(self, names: Collection[str]) -> Stream:
         """Nothing is read until the stream is given a sink."""
-        return await asyncio.to_thread(lambda: Stream(self._objects, self._index.only(names)))
+        return await asyncio.to_thread(lambda: Stream(self._packs, self._index.only(names)))
 
     async def verify(self, names: Collection[str], progress: Callable[[int], None]) -> None:
         """Reads every byte of these files, and keeps none."""

@@ -17,10 +17,12 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from ranksnap.storage import _chunks, _image, _layout, _tasks
+from ranksnap.storage._cipher import TAG
 from ranksnap.storage._cutting import MAX_BATCH
-from ranksnap.storage._download import Damaged, Extent, by_pack, reported
+from ranksnap.storage._download import Damaged, Extent, by_pack, reported, span_of
 from ranksnap.storage._index import Extents, Index
 from ranksnap.storage._objects import Objects
+from ranksnap.storage._packs import Packs, Span
 from ranksnap.storage._retries import patience
 
 
@@ -47,10 +49,10 @@ class Sink(Protocol):
 class Stream:
     """Parts come in no order, and each once. What no part covers is zero."""
 
-    def __init__(self, objects: Objects, index: Index) -> None:
-        self._objects, self._index = objects, index
+    def __init__(self, source: Packs, index: Index) -> None:
+        self._source, self._index = source, index
         self._packs = by_pack(index.extents)
-        self.lanes = min(_most_lanes(objects), len(self._packs))
+        self.lanes = min(_most_lanes(source.objects), len(self._packs))
         self.buffer_bytes = max(MAX_BATCH, int(index.extents["length"].max(initial=0)))
         self._holes = sum(size for _, size in index.files) - int(index.extents["length"].sum())
         self._tallies = [_Tally() for _ in range(self.lanes)]
@@ -76,30 +78,31 @@ class Stream:
         loop, remaining = asyncio.get_running_loop(), iter(self._packs)
         pool = ThreadPoolExecutor(self.lanes or 1, "ranksnap-stream")
 
-        def fetch(key: str, start: int, end: int) -> memoryview | None:
-            return asyncio.run_coroutine_threadsafe(self._request(key, start, end), loop).result()
+        def fetch(span: Span, afresh: bool) -> memoryview | None:
+            return asyncio.run_coroutine_threadsafe(self._request(span, afresh), loop).result()
 
         async def lane(number: int) -> None:
             await _tasks.Threads(pool).run(self._work, number, remaining, sink, fetch)
 
         try:
-            await _tasks.together(map(lane, range(self.lanes)))
+            with self._source.transfer():
+                await _tasks.together(map(lane, range(self.lanes)))
         except BaseException as error:
             self.stopped = True
             sink.interrupt()
             for request in self._requests:
                 request.cancel()
             if isinstance(error, Damaged):
-                raise await reported(self._objects, self._index, error) from None
+                raise await reported(self._source.objects, self._index, error) from None
             raise
         finally:
             await asyncio.to_thread(pool.shutdown)
 
-    async def _request(self, key: str, start: int, end: int) -> memoryview | None:
+    async def _request(self, span: Span, afresh: bool) -> memoryview | None:
         if self.stopped:
             raise asyncio.CancelledError
         with patience():
-            request = asyncio.create_task(self._objects.get_range(key, start, end))
+            request = asyncio.create_task(self._source.read(span, afresh=afresh))
         self._requests.add(request)
         request.add_done_callback(self._requests.discard)
         return await request
@@ -124,7 +127,7 @@ class Stream:
         parts: list[Part] = []
         start = end = 0
         held = None
-        with _Pack(self._objects, self._index.packs[extents[0].pack][0], extents, fetch) as pack:
+        with _Pack(self._source, self._index, extents, fetch) as pack:
             for extent in extents:
                 if held != (extent.digest, extent.length):
                     if end + extent.length > len(buffer):
@@ -149,42 +152,64 @@ class _Tally:
     seconds = 0.0
 
 
-_Fetch = Callable[[str, int, int], memoryview | None]
+_Fetch = Callable[[Span, bool], memoryview | None]
 
 
 class _Pack(ExitStack):
-    """Whatever goes wrong with a folder's file is left to a request, which retries and explains."""
+    """Whatever goes wrong with a file is left to a request, which retries and explains."""
 
-    def __init__(self, objects: Objects, key: str, extents: list[Extent], fetch: _Fetch) -> None:
+    def __init__(self, source: Packs, index: Index, extents: list[Extent], fetch: _Fetch) -> None:
         super().__init__()
-        self._key, self._fetch = key, fetch
-        self._start = extents[0].start
-        self._end = max(extent.start + extent.stored for extent in extents)
+        self._span, self._fetch = span_of(index, extents), fetch
+        self._cipher = index.cipher(extents[0].pack)
+        self._may_be_cached = source.cached
         self._fetched: memoryview | None = None
         self._descriptor: int | None = None
-        if path := objects.path(key):
+        if found := source.file(self._span):
+            path, self._base = found
             with suppress(OSError):
                 self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
                 self.callback(os.close, self._descriptor)
 
     def unpack(self, extent: Extent, place: memoryview) -> None:
-        if extent.stored < extent.length:
-            self._read(extent, frame := np.empty(extent.stored, np.uint8).data)
-            _chunks.decompress_into(frame, place)
-        else:
-            self._read(extent, place)
-        if _chunks.digest(place) != extent.digest:
-            raise Damaged(extent, "altered")
+        try:
+            sound = self._open(extent, place) if self._cipher else self._copy(extent, place)
+            if not sound:
+                raise Damaged(extent, "altered")
+        except Damaged:
+            if not self._may_be_cached:
+                raise
+            self._may_be_cached, self._descriptor = False, None
+            self._fetched = self._fetch(self._span, True)
+            self.unpack(extent, place)
 
-    def _read(self, extent: Extent, place: memoryview) -> None:
+    def _copy(self, extent: Extent, place: memoryview) -> bool:
+        if extent.stored < extent.length:
+            _chunks.decompress_into(self._read(extent, _chunks.scratch(extent.stored)), place)
+        elif (stored := self._read(extent, place)) is not place:
+            np.copyto(np.asarray(place), np.frombuffer(stored, np.uint8))  # which lets go of the interpreter
+        return _chunks.digest(place) == extent.digest
+
+    def _open(self, extent: Extent, place: memoryview) -> bool:
+        """The cipher's tag covers the chunk's digest, and takes the place of hashing it."""
+        assert self._cipher
+        room = _chunks.scratch(2 * extent.stored)
+        sealed, size = self._read(extent, room[: extent.stored]), extent.stored - TAG
+        plain = place if size == extent.length else room[extent.stored :][:size]
+        if not self._cipher.open(sealed, extent.start, extent.digest, plain):
+            return False
+        return plain is place or _chunks.decompress_into(plain, place)
+
+    def _read(self, extent: Extent, room: memoryview) -> memoryview:
+        """What is stored. It lies in `room` if it came from a file."""
         if self._fetched is None:
             if self._descriptor is not None:
                 with suppress(OSError):
-                    _image.read_into(self._descriptor, place, extent.start)
-                    return
-            self._fetched = self._fetch(self._key, self._start, self._end)
+                    _image.read_into(self._descriptor, room, extent.start - self._base)
+                    return room
+            self._fetched = self._fetch(self._span, False)
         if self._fetched is None:
             raise Damaged(extent, "missing")
-        if len(stored := self._fetched[extent.start - self._start :][: len(place)]) < len(place):
+        if len(stored := self._fetched[extent.start - self._span.start :][: len(room)]) < len(room):
             raise Damaged(extent, "truncated")
-        np.copyto(np.asarray(place), np.frombuffer(stored, np.uint8))  # which lets go of the interpreter lock
+        return stored

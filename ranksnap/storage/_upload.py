@@ -8,11 +8,11 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import numpy as np
-from blake3 import blake3
 
 from ranksnap.model.manifest import Tree
-from ranksnap.storage import _chunks, _cutting, _image, _layout, _retention, _tasks
+from ranksnap.storage import _chunks, _cutting, _image, _layout, _packing, _retention, _tasks
 from ranksnap.storage._catalog import PLACE, Catalog
+from ranksnap.storage._cipher import Key
 from ranksnap.storage._cutting import Batch, Piece, Source
 from ranksnap.storage._index import EXTENT, Index
 from ranksnap.storage._objects import Objects, same
@@ -30,15 +30,16 @@ async def upload(
     like: Sequence[Tree] | None,
     progress: Callable[[int], None],
     streamed: Collection[str] = (),  # the first release's agent loads this file late, and passes none
+    key: Key | None = None,
 ) -> Tree:
     await _retention.refuse_if_dropped(objects, checkpoint)
-    job, node = _layout.tag(job), _layout.tag(node)
+    job, node = tag(job, key), tag(node, key)
     async with _tasks.threads() as threads:
-        catalog = Catalog(objects, checkpoint, threads)
+        catalog = Catalog(objects, checkpoint, threads, key)
         folders, files = await threads.run(_image.survey, folder)
         await catalog.borrow(job, node, None if like is None else [tree.digest for tree in like])
-        sender = _Sender(objects, checkpoint, catalog, threads, progress)
-        await sender.send(list(_cutting.sources(files, streamed)))
+        sender = _Sender(objects, checkpoint, catalog, threads, progress, key)
+        await sender.send(list(_cutting.sources(files, streamed, key)))
         index = await threads.run(sender.index, folders, files)
         data = await threads.run(index.encode)
         digest = (await threads.run(_chunks.digest, data)).hex()
@@ -50,6 +51,11 @@ async def upload(
     return Tree(digest=digest, size=sum(file.size for file in files), stored_bytes=sender.added + len(data))
 
 
+def tag(name: str, key: Key | None) -> str:
+    """Stands for a job or a node in an offer."""
+    return _layout.tag(key.veil(name.encode()) if key and name else name)
+
+
 class _Sender:
     def __init__(
         self,
@@ -58,7 +64,9 @@ class _Sender:
         catalog: Catalog,
         threads: _tasks.Threads,
         progress: Callable[[int], None],
+        key: Key | None,
     ) -> None:
+        self._key = key
         self._objects = objects
         self._checkpoint = checkpoint
         self._catalog = catalog
@@ -81,7 +89,8 @@ class _Sender:
 
     async def _work(self) -> None:
         """A source is read by one worker at a time, and is handed on before its batch is stored."""
-        buffer = memoryview(mmap.mmap(-1, _cutting.MAX_BATCH, flags=mmap.MAP_PRIVATE))
+        room = memoryview(mmap.mmap(-1, _packing.LEAD + _cutting.MAX_BATCH, flags=mmap.MAP_PRIVATE))
+        buffer = room[_packing.LEAD :]
         while source := await self._sources.get():
             batch = await self._threads.run(source.read, buffer)
             self._unread -= batch.last
@@ -89,26 +98,27 @@ class _Sender:
                 self._sources.put_nowait(source)
             elif not self._unread:
                 self._sources.put_nowait(None)
-            await self._store(batch, buffer)
+            await self._store(batch, room)
             self._done += batch.covered
             self._progress(self._done)
         self._sources.put_nowait(None)
 
-    async def _store(self, batch: Batch, buffer: memoryview) -> None:
-        digests = await self._threads.run(_digests, batch.pieces, buffer)
+    async def _store(self, batch: Batch, room: memoryview) -> None:
+        digests = await self._threads.run(_digests, batch.pieces, buffer := room[_packing.LEAD :])
         for digest, piece in zip(digests, batch.pieces, strict=True):
             self._origins += _ORIGIN.pack(digest, piece.file, piece.offset, piece.length)
         claimed = await self._catalog.claim(digests)
         if not claimed:
             return
-        lengths = await self._threads.run(_pack, [batch.pieces[number] for number in claimed], buffer)
-        chunks = [(digests[number], length) for number, length in zip(claimed, lengths, strict=True)]
-        # Named by its contents, so that a repeat, or another node with the same data, finds it there.
-        name = blake3(b"".join(digest + length.to_bytes(4, "little") for digest, length in chunks))
-        key, size = f"{_layout.packs(self._checkpoint)}/{name.hexdigest(20)}", sum(lengths)
-        if await self._keep(key, buffer[:size]):
-            self.added += size
-        self._catalog.record(key, chunks)
+
+        def make() -> _packing.Pack:
+            chunks = _compress([(digests[number], batch.pieces[number]) for number in claimed], buffer)
+            return _packing.pack(self._checkpoint, chunks, room, _packing.LEAD, self._key)
+
+        pack = await self._threads.run(make)
+        if await self._keep(pack.key, pack.data):
+            self.added += len(pack.data)
+        self._catalog.record(pack.key, pack.chunks)
 
     async def _keep(self, key: str, pack: memoryview) -> bool:
         """False if the store had these very bytes already."""
@@ -134,21 +144,22 @@ class _Sender:
         packs = sorted({known[number] for number in np.unique(extents["pack"])})
         numbers = {pack: number for number, pack in enumerate(packs)}
         extents["pack"] = np.array([numbers.get(pack, 0) for pack in known], np.uint32)[extents["pack"]]
-        return Index(self._checkpoint, folders, [(file.name, file.size) for file in files], packs, extents)
+        sizes = [(file.name, file.size) for file in files]
+        return Index(self._checkpoint, folders, sizes, packs, extents, self._key)
 
 
 def _digests(pieces: list[Piece], buffer: memoryview) -> list[bytes]:
     return [_chunks.digest(buffer[piece.start : piece.start + piece.length]) for piece in pieces]
 
 
-def _pack(pieces: list[Piece], buffer: memoryview) -> list[int]:
-    """Moves the chunks' stored forms to the front of the buffer, and returns their lengths."""
-    lengths, end = [], 0
-    for piece in pieces:
+def _compress(pieces: list[tuple[bytes, Piece]], buffer: memoryview) -> list[_packing.Chunk]:
+    """Moves the chunks' stored forms to the front of the buffer."""
+    chunks, end = [], 0
+    for digest, piece in pieces:
         data = buffer[piece.start : piece.start + piece.length]
         stored = _chunks.compressed(data) or data
         if stored is not data or end != piece.start:
             buffer[end : end + len(stored)] = stored
-        lengths.append(len(stored))
+        chunks.append(_packing.Chunk(digest, piece.length, len(stored)))
         end += len(stored)
-    return lengths
+    return chunks

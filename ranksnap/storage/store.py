@@ -4,7 +4,9 @@ import asyncio
 import json
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Literal
 from urllib.parse import unquote, urlsplit
 
 from blake3 import blake3
@@ -12,8 +14,13 @@ from blake3 import blake3
 from ranksnap.model.errors import BadUsage, NotFound, Refused, StepError, Unavailable
 from ranksnap.model.manifest import Manifest, Tree
 from ranksnap.storage import _check, _index, _layout, _retention, _room, _upload
+from ranksnap.storage._cache import Cache
+from ranksnap.storage._cipher import sealed_by
 from ranksnap.storage._folder import Folder
+from ranksnap.storage._index import Index
+from ranksnap.storage._keyring import Keyring
 from ranksnap.storage._objects import Objects, open_bucket
+from ranksnap.storage._packs import Packs
 from ranksnap.storage._retries import patience
 from ranksnap.storage._stored_image import StoredImage
 
@@ -24,11 +31,14 @@ class Store:
     """A store that is down, full or closed to us raises `Unavailable`; damaged data raises `StepError`.
 
     Transfers and commits wait minutes for a store that throttles or is away, and then raise `StepError`.
+    A key that is missing or wrong raises `Refused`.
     """
 
-    def __init__(self, location: str | Path) -> None:
-        """A folder or a URL. It is first touched when it is first used."""
+    def __init__(self, location: str | Path, keys: Path | None = None, cache: Cache | None = None) -> None:
+        """A folder or a URL, which is first touched when it is first used. A file of `keys` encrypts it."""
         self._objects = _open(str(location))
+        self.keys = Keyring(self._objects, keys)
+        self._cache = cache
 
     async def demand_room(
         self, node: str, size: int = 0, *, nodes: int = 1, again: bool = False
@@ -58,15 +68,30 @@ class Store:
         `streamed` names the files that a restore will stream, which is faster with large chunks.
         """
         with patience():
+            key = await self.keys.current()
             return await _upload.upload(
-                self._objects, checkpoint, folder, job, node, like, progress, streamed
+                self._objects, checkpoint, folder, job, node, like, progress, streamed, key
             )
 
-    async def image(self, tree: Tree) -> StoredImage:
-        """Reads and verifies an image's index."""
+    async def image(self, tree: Tree, cache: Literal["bypass", "use", "fill"] = "bypass") -> StoredImage:
+        """Reads and verifies an image's index. To `fill` the node's cache is also to use it."""
         with patience():
-            data = await self._objects.get(_layout.tree(tree.digest))
-        return StoredImage(self._objects, await asyncio.to_thread(_index.decode, data, tree.digest))
+            if not self._cache or cache == "bypass":
+                return StoredImage(Packs(self._objects), await self._index(tree.digest))
+            decode = partial(self._decoded, tree.digest)
+            index, packs = await self._cache.open(self._objects, tree.digest, decode, fill=cache == "fill")
+            return StoredImage(packs, index)
+
+    async def _index(self, digest: str) -> Index:
+        return await self._decoded(digest, await self._objects.get(_layout.tree(digest)))
+
+    async def _decoded(self, digest: str, data: bytes | None) -> Index:
+        key = await self.keys.opening(data) if data else None
+        return await asyncio.to_thread(_index.decode, data, digest, key)
+
+    async def tidy_cache(self) -> None:
+        if self._cache:
+            await self._cache.tidy(self._objects)
 
     async def download(
         self,
@@ -100,7 +125,8 @@ class Store:
                     "Give the server and every agent the same store, in RANKSNAP_STORE."
                 )
         key, data = _layout.manifest(checkpoint), (await asyncio.to_thread(manifest.model_dump_json)).encode()
-        stored = data if await objects.create(key, data) else await objects.get(key)
+        created = await objects.create(key, await self.keys.sealed(key, data))
+        stored = data if created else await self._opened(key)
         await _retention.refuse_if_dropped(objects, checkpoint)
         if stored is None:
             raise Unavailable(f"another write of the manifest of {checkpoint} is still under way")
@@ -128,12 +154,16 @@ class Store:
         raise StepError(f"the manifest of {manifest.id} was altered in the store {self._objects.name}")
 
     async def _committed(self, checkpoint: str) -> bytes:
-        data = await self._objects.get(_layout.manifest(checkpoint))
+        data = await self._opened(_layout.manifest(checkpoint))
         if await _retention.is_dropped(self._objects, checkpoint):
             raise NotFound(f"checkpoint {checkpoint} was removed from the store {self._objects.name}")
         if data is None:
             raise NotFound(f"the manifest of {checkpoint} is missing from the store {self._objects.name}")
         return data
+
+    async def _opened(self, key: str) -> bytes | None:
+        data = await self._objects.get(key)
+        return await self.keys.opened(key, data) if data else data
 
     async def checkpoint_ids(self) -> list[str]:
         """Of all that have records, committed or not."""
@@ -160,7 +190,7 @@ class Store:
 
     async def check(self, manifest: Manifest) -> None:
         """Raises unless each index is sound, and each pack has its size and is not known to be damaged."""
-        await _check.check(self._objects, manifest)
+        await _check.check(self._objects, manifest, self._index)
 
     async def drop(self, checkpoint: str) -> None:
         """Abort or remove a checkpoint, for good. `collect` frees its room."""
@@ -173,13 +203,20 @@ class Store:
 
     async def put_blob(self, key: str, data: bytes) -> None:
         """Keep a small value. A key is plain names joined by `/`."""
-        await self._objects.put(_layout.blob(key), data)
+        sealed = await self.keys.sealed(place := _layout.blob(key), data)
+        await self._objects.put(await self.keys.veiled(place), sealed)
 
     async def get_blob(self, key: str) -> bytes:
-        data = await self._objects.get(_layout.blob(key))
+        veiled = await self.keys.veiled(place := _layout.blob(key))
+        data = await self._objects.get(veiled)
+        if data is None and veiled != place:  # It may be from before the store was encrypted.
+            data = await self._objects.get(place)
         if data is None:
             raise NotFound(f"{key} is not in the store {self._objects.name}")
-        return data
+        # A job's output may begin as a sealed object does.
+        if sealed_by(data) and not await self.keys.is_in_use():
+            return data
+        return await self.keys.opened(place, data)
 
     async def list_blobs(self, prefix: str) -> list[str]:
         """The rest of each key that starts with these whole names. One that is being written may be there."""
@@ -193,8 +230,9 @@ class Store:
         """Delete every value whose key starts with these whole names: `a/b` covers `a/b/c`, not `a/bc`."""
         key = _layout.blob(prefix.removesuffix("/"))
         await self._objects.delete_under(key)
-        if await self._objects.exists(key):
-            await self._objects.delete([key])
+        for place in {key, await self.keys.veiled(key)}:
+            if await self._objects.exists(place):
+                await self._objects.delete([place])
 
 
 def _open(location: str) -> Objects:

@@ -31,7 +31,7 @@ _TIDY_SECONDS = 30.0
 
 async def serve(settings: Settings) -> None:
     check_name(settings.node, "node name")
-    store = Store(settings.store)
+    store = Store(settings.store, settings.encryption_keys, warm.cache(settings))
     client = await connect(settings, store)
     agent = Agent(settings, TemporalUplink(client, store))
 
@@ -43,6 +43,7 @@ async def serve(settings: Settings) -> None:
             agent.serve(listener),
             keep_working(settings, store, worker),
             _tidy(client, settings),
+            warm.keep_tidy(settings, store),
             stay_enrolled(client, settings.node),
         )
 
@@ -68,7 +69,6 @@ async def _tidy(client: Client, settings: Settings) -> None:
     while True:
         with suppress(Unavailable, OSError):
             await asyncio.to_thread(JobFolder.expire)
-            await asyncio.to_thread(warm.expire, settings.keep_warm_seconds)
             for image in Image.all():
                 if not await is_running(client, *image.job_and_operation):
                     await asyncio.to_thread(image.remove)

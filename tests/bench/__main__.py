@@ -19,6 +19,7 @@ BENCHES = {
     "rehearsal": "rehearsal",
     "storage": "storage",
     "stream": "stream",
+    "encryption": "encryption",
     "savings": "savings",
     "incremental": "incremental",
     "verbs": "verbs_instructions",

@@ -35,6 +35,7 @@ def test_a_working_node_passes_and_is_warned_when_rdma_is_turned_off(lab):
         "server",
         "temporal",
         "store",
+        "encryption",
     }
     result, detail = found["environment"]
     assert result == "warning"

@@ -30,7 +30,9 @@ def test_with_every_option_on_each_object_is_accepted_and_only_the_agent_is_priv
     labels = {"pod-security.kubernetes.io/enforce": "restricted"}
     kubernetes.patch(f"/api/v1/namespaces/{strict}", {"metadata": {"labels": labels}}).raise_for_status()
     admitted = {}
-    for (kind, name), document in rendered(kubernetes, *TLS, "--set=image.pullSecrets={key}").items():
+    for (kind, name), document in rendered(
+        kubernetes, *TLS, "--set=image.pullSecrets={key},encryptionSecret=keys"
+    ).items():
         folder = path_of(document).rpartition("/")[0]
         answer = kubernetes.http.post(folder, json=document, params="dryRun=All&fieldValidation=Strict")
         assert answer.is_success, answer.text
@@ -44,6 +46,21 @@ def test_with_every_option_on_each_object_is_accepted_and_only_the_agent_is_priv
     assert len(admitted) == 5
     assert [name for name, fits in admitted.items() if not fits] == [("DaemonSet", "-agent")]
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version("ranksnap")
+
+
+def test_the_servers_and_the_agents_are_told_where_their_copies_of_the_keys_are(kubernetes):
+    documents = rendered(kubernetes, "--set=encryptionSecret=keys")
+    server, agent = (
+        documents[name]["spec"]["template"]["spec"]
+        for name in [("Deployment", "-server"), ("DaemonSet", "-agent")]
+    )
+    for spec, folder in ((server, "/etc/ranksnap"), (agent, "/var/lib/ranksnap")):
+        assert {"name": "RANKSNAP_ENCRYPTION_KEYS", "value": f"{folder}/encryption/keys"} in spec[
+            "containers"
+        ][0]["env"]
+        assert {"name": "encryption", "secret": {"secretName": "keys"}} in spec["volumes"]
+    assert "/etc/ranksnap/encryption" in [m["mountPath"] for m in server["containers"][0]["volumeMounts"]]
+    assert agent["initContainers"][-1]["command"][-1] == "/host/encryption/keys"
 
 
 def test_a_tag_of_digits_needs_no_quotes(kubernetes, tmp_path):

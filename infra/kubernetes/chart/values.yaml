@@ -15,6 +15,9 @@ temporal:
 # Such as s3://bucket/prefix, or a folder that every node has mounted at that path, such as /shared/ranksnap.
 store: ""
 
+# To encrypt the store: a Secret whose entry `keys` is a file that `ranksnap keys add` has made.
+encryptionSecret: ""
+
 # More variables for the servers and the agents, such as AWS_REGION or RANKSNAP_LEASE_SECONDS.
 env: {}
 
@@ -43,6 +46,8 @@ agent:
   folder: /var/lib/ranksnap
   # How often each node removes the earlier releases that nothing uses any more.
   sweepSeconds: 300
+  # The most that a node keeps there of what it has fetched for replicas. With 0 it keeps nothing.
+  cacheGiB: 256
   nodeSelector: {}
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}

@@ -36,6 +36,7 @@ class CheckpointSteps(Relay):
     @steps.PREFLIGHT.in_agent
     async def preflight(self, call: Call, _: Nothing) -> steps.Surveyed:
         self.demand_release(call)
+        await self.demand_key(call)
         await asyncio.to_thread(warm.expire)
         here = await asyncio.to_thread(host.describe, self.settings)
         surveyed = await self.step(INSPECT, call, here)
@@ -47,7 +48,7 @@ class CheckpointSteps(Relay):
         found, folder = surveyed.footprint, JobFolder.of(call.keeper)
         size, again = found.memory_bytes + found.gpu.bytes + found.gpu.owned_bytes, bool(folder.last_image())
         tight = await self.store.demand_room(here.node, size, nodes=folder.stay().size, again=again)
-        return surveyed.replace(rehearses=True, warnings=surveyed.warnings + tight)
+        return surveyed.replace(rehearses=True, encrypts=True, warnings=surveyed.warnings + tight)
 
     @steps.DUMP.in_agent
     async def dump(self, call: Call, nothing: Nothing) -> Done:

@@ -133,7 +133,7 @@ def _compare(
     of_gpus = () if target.trial else cautions(saved.gpu, here.gpu, gpu_map, scheduled=bool(caller))
     warnings = (*files.warnings, *(f"on {here.node}, {caution}." for caution in of_gpus))
     checked = TargetChecked(host=here, gpu_map=gpu_map, warnings=warnings)
-    return checked.replace(translates=translates, cannot_translate=obstacle)
+    return checked.replace(translates=translates, cannot_translate=obstacle, encrypts=True)
 
 
 def demand_spare_room(saved: Footprint, node: str) -> None:

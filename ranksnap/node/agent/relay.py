@@ -85,6 +85,9 @@ class Relay:
         node = self.place(call)
         return gone.departure or departure_event(call.attempt.job, node, call.keeper, "agent", "lost")
 
+    async def demand_key(self, call: Call) -> None:
+        await self.store.keys.demand(self.settings.node, call.attempt.limits.store_key)
+
     def demand_release(self, call: Call) -> None:
         release.RUNNING.demand_server(call.attempt.limits.server, f"the agent on {self.settings.node}")
 

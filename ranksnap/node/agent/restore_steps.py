@@ -43,6 +43,7 @@ class RestoreSteps(Relay):
     @steps.CHECK_TARGET.in_agent
     async def check_target(self, call: Call, target: steps.Target) -> steps.TargetChecked:
         self.demand_release(call)
+        await self.demand_key(call)
         stays = (folder.stay() for folder in JobFolder.running())
         own = [stay.keeper for stay in stays if stay.job == call.attempt.job]
         if own and target.trial:
@@ -57,7 +58,7 @@ class RestoreSteps(Relay):
     @steps.FETCH.in_agent
     async def fetch(self, call: Call, placement: Placement) -> Prepared:
         image, kept = Image.of(call.attempt), False
-        stored = await self.store.image(placement.image.tree)
+        stored = await warm.image(self.store, placement.image, call.attempt)
         streamed = image.pages_among(stored.files)
         if not JobFolder.of(call.keeper).path.exists():
             kept = await self._make_ready(placement.image, image, sum(stored.files[n] for n in streamed))

@@ -1,18 +1,44 @@
-"""The one image that a node may keep after its operation, so that a restore there need not fetch it.
+"""What a node keeps, so that a restore there need not fetch it. It gives way to whatever needs the room.
 
-It is only a cache. Whatever next needs room on the node removes it.
+The warm image is the node's newest, unpacked. One restore takes it over, and edits it. The cache has what
+replicas fetched, as the store gave it, and serves any number. A restore takes each chunk from the first of
+the warm image, the cache and the store that has it right.
 """
 
+import asyncio
 import os
 import time
 from contextlib import suppress
 
-from ranksnap.model.manifest import Tree
+from ranksnap.model.attempt import Attempt
+from ranksnap.model.errors import Unavailable
+from ranksnap.model.manifest import NodeImage, Tree
 from ranksnap.node.state.image import Image
+from ranksnap.settings import Settings
+from ranksnap.storage import Cache, Store, StoredImage
+
+_TIDY_SECONDS = 30.0
+
+
+def cache(settings: Settings) -> Cache:
+    return Cache(Image.cache(), int(settings.node_cache_gib * (1 << 30)))
+
+
+async def image(store: Store, saved: NodeImage, attempt: Attempt) -> StoredImage:
+    """Only a replica fills the cache. A job that is resumed moves on, and reads that image no more."""
+    return await store.image(saved.tree, "use" if saved.footprint.job in ("", attempt.job) else "fill")
+
+
+async def keep_tidy(settings: Settings, store: Store) -> None:
+    while True:
+        with suppress(Unavailable, OSError):
+            await asyncio.to_thread(expire, settings.keep_warm_seconds)
+            await store.tidy_cache()
+        await asyncio.sleep(_TIDY_SECONDS)
 
 
 def keep(image: Image, tree: Tree) -> None:
-    with suppress(FileNotFoundError):  # a repeat
+    with suppress(OSError):  # a repeat, or another replica has just kept the same
         os.utime(image.folder)
         expire()
         image.folder.rename(_of(tree).folder)

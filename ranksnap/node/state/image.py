@@ -67,9 +67,21 @@ class Image:
         (folder := paths.node_dir() / "images").mkdir(mode=0o700, exist_ok=True)
         return folder
 
+    @staticmethod
+    def cache() -> Path:
+        """What the node has fetched for replicas. It may be a disk of its own, and be emptied at any time."""
+        return paths.node_dir() / "cache"
+
     @classmethod
     def shortage(cls, node: str, need: int, needer: str = "the image ") -> str | None:
-        """The start of a sentence, if there is not that much room."""
+        """The start of a sentence, if there is not that much room, even without the cache."""
+        with suppress(OSError):
+            if (
+                need > shutil.disk_usage(cls.home()).free
+                and cls.cache().stat().st_dev == cls.home().stat().st_dev
+            ):
+                for shelf in cls.cache().iterdir():
+                    shutil.rmtree(shelf, ignore_errors=True)
         if need <= (free := shutil.disk_usage(cls.home()).free):
             return None
         return (

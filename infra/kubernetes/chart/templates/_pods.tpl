@@ -78,6 +78,9 @@ securityContext:
 - {name: RANKSNAP_TEMPORAL_KEY, value: {{ last . }}/tls.key}
 - {name: RANKSNAP_TEMPORAL_CA, value: {{ last . }}/ca.crt}
 {{- end }}
+{{- if $values.encryptionSecret }}
+- {name: RANKSNAP_ENCRYPTION_KEYS, value: {{ dir (last .) }}/encryption/keys}
+{{- end }}
 {{- range $name, $value := $values.env }}
 - name: {{ quote $name }}
   value: {{ toString $value | replace "$" "$$" | quote }}

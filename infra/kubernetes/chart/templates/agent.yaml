@@ -30,6 +30,15 @@ spec:
             {{- if .Values.temporal.tlsSecret }}
             - {name: temporal, mountPath: /etc/ranksnap/temporal, readOnly: true}
             {{- end }}
+        {{- if .Values.encryptionSecret }}
+        - name: keys
+          {{- include "ranksnap.image" . | nindent 10 }}
+          securityContext: {runAsUser: 0, runAsGroup: 0, privileged: true}
+          command: [install, -D, --mode=600, /etc/ranksnap/encryption/keys, /host/encryption/keys]
+          volumeMounts:
+            - {name: host, mountPath: /host}
+            - {name: encryption, mountPath: /etc/ranksnap/encryption, readOnly: true}
+        {{- end }}
       containers:
         - name: agent
           {{- include "ranksnap.image" . | nindent 10 }}
@@ -52,6 +61,7 @@ spec:
           env:
             {{- include "ranksnap.sharedEnv" (list . (print $folder "/temporal")) | nindent 12 }}
             - {name: RANKSNAP_HOME, value: {{ $folder }}}
+            - {name: RANKSNAP_NODE_CACHE_GIB, value: {{ quote .Values.agent.cacheGiB }}}
             - name: RANKSNAP_NODE
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: RANKSNAP_NODE_ADDRESS
@@ -71,6 +81,9 @@ spec:
       volumes:
         - name: host
           hostPath: {path: {{ $folder }}, type: DirectoryOrCreate}
+        {{- with .Values.encryptionSecret }}
+        - {name: encryption, secret: {secretName: {{ quote . }}}}
+        {{- end }}
         {{- with .Values.temporal.tlsSecret }}
         - {name: temporal, secret: {secretName: {{ quote . }}}}
         {{- end }}

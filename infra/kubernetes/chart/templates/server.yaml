@@ -62,6 +62,9 @@ spec:
             {{- if $inFolder }}
             - {name: store, mountPath: {{ quote .Values.store }}}
             {{- end }}
+            {{- if .Values.encryptionSecret }}
+            - {name: encryption, mountPath: /etc/ranksnap/encryption, readOnly: true}
+            {{- end }}
             {{- if .Values.server.tlsSecret }}
             - {name: tls, mountPath: /etc/ranksnap/tls, readOnly: true}
             {{- end }}
@@ -72,6 +75,9 @@ spec:
         - {name: tmp, emptyDir: {}}
         {{- if $inFolder }}
         - {name: store, hostPath: {path: {{ quote .Values.store }}, type: Directory}}
+        {{- end }}
+        {{- with .Values.encryptionSecret }}
+        - {name: encryption, secret: {secretName: {{ quote . }}}}
         {{- end }}
         {{- with .Values.server.tlsSecret }}
         - {name: tls, secret: {secretName: {{ quote . }}}}
