@@ -1,6 +1,7 @@
 """`ranksnap agent`."""
 
 import os
+import sys
 
 from ranksnap.cli import configuration
 from ranksnap.model.errors import Refused
@@ -10,6 +11,11 @@ def agent() -> None:
     """Run this node's agent, as root. Jobs keep running when it stops, and it finds them again."""
     if os.geteuid() != 0:
         raise Refused("the agent needs root, to make namespaces and to run CRIU.")
+    if not hasattr(os, "pidfd_open"):
+        raise Refused(
+            f"the agent needs os.pidfd_open, and {sys.executable} was built without it, as conda's Pythons "
+            "can be. Install ranksnap with the system's Python. Jobs may use any."
+        )
 
     import asyncio
 

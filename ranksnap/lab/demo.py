@@ -19,7 +19,8 @@ import typer
 from ranksnap.lab.agent import RANKSNAP
 
 _WAIT_SECONDS = 180
-_WRITE_BW = ("stdbuf", "-oL", "ib_write_bw", "-x", "1", "-t", "16", "--run_infinitely", "-D", "2")
+# With the usual timeout, a guest that is not scheduled for half a second loses its connection.
+_WRITE_BW = ("stdbuf", "-oL", "ib_write_bw", "-x", "1", "-t", "16", "-u", "20", "--run_infinitely", "-D", "2")
 _COUNT_ROW = r"^\d+ messages, at 10.77.0.2$"
 _PORT = "7400"
 _RESULT_ROW = r"^ *65536 +[1-9].*$"
