@@ -69,7 +69,7 @@ class Capture:
             if self._request.dry_run:
                 return None
             if not self._request.files_only:
-                if any(node.footprint.gpu.ranks for node in surveyed):
+                if any(node.footprint.gpu.ranks or node.footprint.pod for node in surveyed):
                     await saga.step(steps.STAGE, Nothing())
                 await self._bandwidth.baseline(saga)
                 await _quiesce(saga)

@@ -1,5 +1,7 @@
 """A container of a Kubernetes pod, as its node's container runtime knows it."""
 
+from pydantic import Field
+
 from ranksnap.model.record import Record
 
 _POD, _CONTAINER = "pod:", "container:"
@@ -26,8 +28,8 @@ class Pod(Record):
     entrypoint: tuple[str, ...] = ()
     arguments: tuple[str, ...] = ()
     """The image's CMD, which a pod's `args` replace."""
-    volumes: tuple[str, ...] = ()
-    """Where it can write to folders that end with the pod: emptyDirs, and the volumes of its image."""
+    volumes: dict[str, str] = Field(default_factory=dict)
+    """Where it can write to folders that end with the pod, and where those are on the node."""
 
     @property
     def user(self) -> str:

@@ -10,6 +10,7 @@ from ranksnap.node.agent import agent
 from ranksnap.node.init import spawn
 from ranksnap.node.job_files import temporary
 from ranksnap.node.linux import processes
+from ranksnap.node.pods import own_files
 from ranksnap.node.ranks import nccl_timers, rdma_switches
 
 PAGE = (Path(__file__).parents[2] / "docs/jobs.md").read_text()
@@ -47,6 +48,6 @@ def test_the_manual_lists_every_variable_that_a_job_gains_or_loses(lab, tmp_path
 
 
 def test_the_manual_lists_every_variable_that_is_read_from_a_job():
-    readers = (run.launch, scheduler, spawn, temporary, processes, rdma_switches, nccl_timers)
+    readers = (run.launch, scheduler, spawn, temporary, processes, rdma_switches, nccl_timers, own_files)
     source = "".join(map(inspect.getsource, readers))
     assert set(re.findall(r'"([A-Z][A-Z_]{2,})"', source)) == listed("What ranksnap reads")

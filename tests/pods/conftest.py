@@ -1,4 +1,6 @@
 from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
@@ -9,12 +11,13 @@ from tests.pods import runtime
 
 
 @pytest.fixture(scope="package")
-def _nodes(tmp_path_factory, tools, portable):
+def _nodes(tools, portable):
     """A lab of their own, since containerd changes its nodes' mounts and routes."""
     apt.install(["runc"], print)
-    home = tmp_path_factory.mktemp("pods")
-    cluster = Cluster(home, tools=tools, container_runtime=runtime.SOCKET, **BRIEF_READINGS)
     with ExitStack() as stack:
+        # /tmp may be in memory, and a node's pods are on its disk.
+        home = Path(stack.enter_context(TemporaryDirectory(prefix="ranksnap-pods-", dir="/var/tmp")))
+        cluster = Cluster(home, tools=tools, container_runtime=runtime.SOCKET, **BRIEF_READINGS)
         stack.callback(cluster.down)
         cluster.up("--nodes", 2).put(JOBS / "pod_server.py")
         runtime.write_images(images := home / "images.tar")

@@ -1,6 +1,7 @@
 """The keeper's side of RDMA, where it needs no rank."""
 
 import itertools
+import os
 
 import pytest
 from hypothesis import given
@@ -103,6 +104,25 @@ def test_the_same_card_and_then_the_same_slot_go_before_the_same_name(control, m
     for name, guid, bus in (("mlx5_0", 8, 1), ("mlx5_1", 3, 0), ("mlx5_2", 9, 7)):
         move_to("b", name=name, guid=guid, slot=f"0000:{bus}a:00.0")
     assert stand_ins(control) == ["mlx5_2", "mlx5_0", "mlx5_1"]
+
+
+def test_a_container_gets_the_device_that_it_was_granted_and_not_the_one_that_it_had(
+    control, move_to, tmp_path
+):
+    for number in range(2):
+        move_to("a", name=f"mlx5_{number}", guid=number + 1)
+        (verbs := tmp_path / f"infiniband_verbs/uverbs{number}").mkdir(parents=True)
+        (verbs / "ibdev").write_text(f"mlx5_{number}\n")
+        (verbs / "dev").write_text(f"231:{192 + number}\n")
+
+    def grant(minor):
+        return lambda wanted: [path for path, number in wanted.items() if number == os.makedev(231, minor)]
+
+    Verbs(control, granted=grant(192)).drain([], 1)
+    Verbs(control, granted=grant(193)).rebuild([])
+    assert " mlx5_0 mlx5_1 1 2\n" in (control / "verbs.devices").read_text()
+    assert [device.name for device in local_devices(grant(193))] == ["mlx5_1"]
+    assert "no RDMA device left" in next(shortfalls({"mlx5_0": ()}, "n1", grant(0)))
 
 
 def test_the_order_of_names_is_that_of_their_numbers(control, move_to):

@@ -24,6 +24,7 @@ from ranksnap.node.job_files.root import JobRoot, owner_named, owner_of
 from ranksnap.node.linux import network_namespace
 from ranksnap.node.linux.caller import Caller, demand_present
 from ranksnap.node.network import interfaces, listeners, names, translation
+from ranksnap.node.pods.own_files import misfits
 from ranksnap.node.ranks.rdma import local_devices, shortfalls
 from ranksnap.node.ranks.rdma.devices import Granted
 from ranksnap.node.state.image import Image
@@ -80,6 +81,8 @@ def check_target(
     saved, here = target.footprint, describe(settings)
     if saved.container and not (caller and caller.container):
         raise Refused("the job ran in a container. Start `ranksnap run --restore` in a new one of its image.")
+    if saved.pod and caller and (misfit := next(misfits(saved.pod, caller.pod), None)):
+        raise Refused(misfit)
     if saved.own_network and not (caller or target.trial):
         raise Refused("the job had a network of its own. Start `ranksnap run --restore` in the next one.")
     owner = owner_of(caller) if caller else saved.owner or owner_named(saved.user)

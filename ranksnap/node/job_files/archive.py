@@ -4,7 +4,7 @@ import errno
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 
 from ranksnap.model.host import OpenFile
@@ -43,9 +43,9 @@ class SavedFiles(Record):
 
 
 class Archive(ExitStack):
-    def __init__(self, image: Image) -> None:
+    def __init__(self, image: Image, name: str = "temporary") -> None:
         super().__init__()
-        self._folder = image.folder / "temporary"
+        self._folder = image.folder / name
         self._index = image.folder / "files.json"
         self._small: int | None = None
         self._added: dict[tuple[int, int], Carried] = {}
@@ -53,6 +53,11 @@ class Archive(ExitStack):
     def clear(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
         self._index.unlink(missing_ok=True)
+
+    def keep_only(self, data: Collection[str]) -> None:
+        for file in self._folder.glob("*"):
+            if file.name not in data:
+                file.unlink()
 
     def write_index(self, saved: SavedFiles) -> None:
         self._index.write_text(saved.model_dump_json(exclude_defaults=True))

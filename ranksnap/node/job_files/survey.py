@@ -25,8 +25,13 @@ class Survey:
         included: Sequence[str],
         limit_mib: int,
         keep: Callable[[OpenFile, Found], object] = lambda *_: None,
+        brought: Callable[[str], bool] = lambda _: False,
     ) -> None:
-        """`keep` gets each file that travels, for as long as they are within the limit."""
+        """`keep` gets each file that travels, for as long as they are within the limit.
+
+        `brought` says whether a target will have a file in any case, and so need not be asked for it.
+        """
+        self._brought = brought
         self._root = root
         self._temporary = temporary
         self._included = included
@@ -91,12 +96,12 @@ class Survey:
         return True
 
     def _need(self, path: str, roles: set[Role]) -> None:
-        root = self._root
+        root, brought = self._root, "peer" not in roles and self._brought(path)
         try:
             with root.find(path) as found:
                 if stat.S_ISCHR(found.stat.st_mode) or stat.S_ISBLK(found.stat.st_mode):
                     return
-                file = describe(root, path, roles, found)
+                file = bare(path, roles) if brought else describe(root, path, roles, found)
                 allowed = root.permits(found, ACCESS.get(file.role, os.F_OK))
         except PermissionError:
             file, allowed = bare(path, roles & {*SOCKETS, "peer"} or {"folder"}), False
@@ -108,7 +113,8 @@ class Survey:
                 self._linked += [shown(path)] if root.owner.uid or root.owner.container else []
                 return
             file, allowed = bare(path, {"named"}), True
-        self.needed.append(file)
+        if not brought:
+            self.needed.append(file)
         if not allowed and root.owner.uid:
             self._denied.append(file.path)
 

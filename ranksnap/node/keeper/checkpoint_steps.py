@@ -23,6 +23,7 @@ from ranksnap.node.keeper.lease import Lease, Undo
 from ranksnap.node.keeper.steps import KeeperSteps
 from ranksnap.node.keeper.workload import Workload
 from ranksnap.node.linux import processes, tcp
+from ranksnap.node.pods.saving import Copy
 from ranksnap.node.ranks import nccl_timers, rdma_switches
 from ranksnap.node.sandbox import shm
 from ranksnap.node.sandbox.init_protocol import LEADER
@@ -64,6 +65,7 @@ class CheckpointSteps(KeeperSteps):
         self._exchange = False
         self._verbs_ranks = 0
         self._pin = ExitStack()
+        self._own_files = Copy(self._image)
         self._saving = job.gpus.saving(self._image.gpu_memory, lambda: lease.is_open(attempt))
         self._table: IdTable | None = None
         """This node's new RDMA keys."""
@@ -129,15 +131,18 @@ class CheckpointSteps(KeeperSteps):
 
     @steps.STAGE.in_keeper
     def stage(self, _: Nothing) -> Done:
-        """Makes the files for the GPU memory while the job still runs."""
-        if not self._footprint.gpu.ranks:
+        """While the job still runs: copies a pod's own files, and makes the files for the GPU memory."""
+        if not (self._footprint.gpu.ranks or self._footprint.pod):
             return Done(skipped=True, note=_NO_CUDA)
         self._image.create()
+        note = file_steps.copy_ahead(self._job, self._own_files)
+        if not self._footprint.gpu.ranks:
+            return Done(note=note)
         staging, ranks = self._job.staging(self._image), self._job.processes()
         staging.prepare(ranks, self._footprint.gpu)
         if self._footprint.gpu.owned_bytes:
             self._saving.prepare(ranks, self._job.verbs.members(ranks))
-        return Done(warnings=(*staging.notes, *self._saving.notes))
+        return Done(note=note, warnings=(*staging.notes, *self._saving.notes))
 
     @steps.QUIESCE.in_keeper
     def quiesce(self, cut: steps.CutRound) -> Quiesced:
@@ -276,12 +281,13 @@ class CheckpointSteps(KeeperSteps):
             self._save_files(files)
             snapshot.take(CriuFolder(job.tools, image.criu), job.processes(), image.pool)
 
-        with file_steps.Saving(job, self.attempt, image) as files:
+        with file_steps.Saving(job, self.attempt, image, self._own_files) as files:
             job.criu().dump(image.criu, self._lock_and_describe, save_rest, pages=bool(slow))
         dropped.note(image.criu, self._frozen, self._timeouts)
         self._lost += processes.dead(self._frozen)  # it would have been saved as one that had exited
         self._demand_all_alive()
-        return Done(note=slow and f"CRIU wrote the pages on one thread, because {slow}")
+        notes = (slow and f"CRIU wrote the pages on one thread, because {slow}", files.note)
+        return Done(note="; ".join(filter(None, notes)))
 
     def _lock_and_describe(self) -> None:
         job = self._job

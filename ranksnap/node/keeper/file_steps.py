@@ -2,9 +2,10 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 
 from ranksnap.model.attempt import Attempt
 from ranksnap.model.errors import Refused, StepError
@@ -20,6 +21,8 @@ from ranksnap.node.job_files.temporary import Temporary
 from ranksnap.node.keeper import included
 from ranksnap.node.keeper.workload import Workload
 from ranksnap.node.linux import processes
+from ranksnap.node.pods import saving
+from ranksnap.node.pods.put_back import put_back
 from ranksnap.node.state.image import Image
 
 _HASHING_SECONDS = 5.0
@@ -33,7 +36,7 @@ def begin(job: Workload, name: str, saved: SavedFiles | None = None) -> None:
     working = os.fsdecode(bytes.fromhex(saved.working) if saved else job.launch.cwd.encode("latin-1"))
     creations.begin(name, job.caller.uid, working, saved.part if saved else None)
     earlier = (os.fsdecode(bytes.fromhex(folder)) for folder in (saved.folders if saved else ()))
-    temporary.watch(root, creations, [*temporary.named_by([variables]), *earlier], late=False)
+    _watch(job, root, [*temporary.named_by([variables]), *earlier], late=False)
     temporary.cover_other_mounts(root, creations, job.namespaces.init)
 
 
@@ -42,13 +45,15 @@ def survey(job: Workload, attempt: Attempt, footprint: Footprint, size: int) -> 
     root, paths = job.files(), included.paths(job, attempt.includes)
     warnings = included.check(job, attempt.includes, alone=size == 1)
     with _temporary(job, root, paths) as folders:
-        found = Survey(root, folders, paths, attempt.limits.temporary_mib)
+        found = Survey(root, folders, paths, attempt.limits.temporary_mib, brought=_brought(job))
         found.take_made()
         found.take_held(held.by_processes(root, job.pids()))
     problems = list(found.problems(job.node))
-    need = found.bytes + footprint.memory_bytes + footprint.gpu.bytes
-    if found.bytes and not problems and (short := Image.shortage(job.node, need)):
-        problems.append(f"{short} with the job's temporary files. Free some room.")
+    own = job.own_files()
+    size = found.bytes + (saving.measure(own) if own else 0)
+    need = size + footprint.memory_bytes + footprint.gpu.bytes
+    if size and not problems and (short := Image.shortage(job.node, need)):
+        problems.append(f"{short} with the job's {'own' if own else 'temporary'} files. Free some room.")
     if problems:
         raise Refused("\n".join(problems))
     job.namespaces.creations.saved(list(found.carried))
@@ -57,15 +62,36 @@ def survey(job: Workload, attempt: Attempt, footprint: Footprint, size: int) -> 
     files = digests.added_to(root, files, [file for file in files if file.role == "mapped"], _HASHING_SECONDS)
     # A migration checks its targets with these, while the job goes on writing.
     files = tuple(f.replace(spread=None) if f.role == "shared" else f for f in files)
-    whole = footprint.replace(files=files, owner=root.owner, job=attempt.job)
+    whole = footprint.replace(files=files, owner=root.owner, job=attempt.job, pod=own.use if own else None)
     return whole, [f"on {job.node}, {warning}" for warning in folders.warnings] + warnings
+
+
+def copy_ahead(job: Workload, copy: saving.Copy) -> str:
+    """Before the pause, for a job in a pod. Returns a note."""
+
+    def being_written() -> list[str]:
+        holding = held.by_processes(job.files(), job.pids())
+        return [path for path, roles in holding.items() if roles & temporary.WRITING]
+
+    own = job.own_files()
+    return _copied(lambda: copy.begin(own, being_written)) if own else ""
+
+
+def _copied(work: Callable[[], int]) -> str:
+    try:
+        return f"copied {work() >> 20:,} MiB of the container's own files"
+    except Refused as error:  # too late for that
+        raise StepError(str(error)) from None
+    except OSError as error:
+        raise StepError(f"cannot copy the container's own files: {error.strerror}") from None
 
 
 class Saving(ExitStack):
     """Around CRIU's dump, with the job stopped. What the job made is copied while CRIU works."""
 
-    def __init__(self, job: Workload, attempt: Attempt, image: Image) -> None:
+    def __init__(self, job: Workload, attempt: Attempt, image: Image, copy: saving.Copy) -> None:
         super().__init__()
+        self.note = ""
         self._job = job
         self._attempt = attempt
         self._image = image
@@ -73,7 +99,9 @@ class Saving(ExitStack):
         self._entries: dict[str, Carried] = {}
         self._archive = self.enter_context(Archive(image))
         self._folders = self.enter_context(ExitStack())
-        self._made = self.enter_context(ThreadPoolExecutor(1)).submit(self._copy_made)
+        threads, own = self.enter_context(ThreadPoolExecutor(2)), job.own_files()
+        self._made = threads.submit(self._copy_made)
+        self._own = threads.submit(_copied, partial(copy.finish, own)) if own else None
 
     def _copy_made(self) -> Survey:
         paths = included.paths(self._job, self._attempt.includes)
@@ -85,7 +113,7 @@ class Saving(ExitStack):
             """No method, since a cycle through `self` would keep the root open until a collection."""
             entries[file.name] = archive.add(root, file, found)
 
-        found = Survey(root, folders, paths, self._attempt.limits.temporary_mib, keep)
+        found = Survey(root, folders, paths, self._attempt.limits.temporary_mib, keep, _brought(self._job))
         found.take_made()
         return found
 
@@ -109,6 +137,7 @@ class Saving(ExitStack):
             self._archive.write_index(saved)
         except OSError as error:
             raise StepError(f"cannot copy the job's temporary files: {error.strerror}") from None
+        self.note = self._own.result() if self._own else ""
         creations.saved(list(self._entries))
         included.save(job, self._image.included, self._attempt.includes)
 
@@ -120,6 +149,8 @@ def restore(job: Workload, attempt: Attempt, footprint: Footprint) -> tuple[str,
     image to compare with, and no limit on the time.
     """
     image, creations, warnings = Image.of(attempt), job.namespaces.creations, []
+    if footprint.pod and (own := job.own_files()):
+        put_back(own, image)
     saved, check = (archive := Archive(image)).read_index(), FileCheck(job.files(), job.node)
     begin(job, attempt.job, saved)
     files = PutBack(check, creations, archive, saved, attempt.operation) if saved else None
@@ -136,5 +167,16 @@ def restore(job: Workload, attempt: Attempt, footprint: Footprint) -> tuple[str,
 
 def _temporary(job: Workload, root: JobRoot, paths: Sequence[str]) -> Temporary:
     creations = job.namespaces.creations
-    temporary.watch(root, creations, temporary.named_by(map(processes.environment, job.pids())), late=True)
+    _watch(job, root, temporary.named_by(map(processes.environment, job.pids())), late=True)
     return Temporary(root, creations, paths)
+
+
+def _watch(job: Workload, root: JobRoot, folders: Iterable[str], *, late: bool) -> None:
+    """Those among a pod's own files travel whole."""
+    brought = _brought(job)
+    others = [folder for folder in folders if not brought(root.resolve(folder))]
+    temporary.watch(root, job.namespaces.creations, others, late=late)
+
+
+def _brought(job: Workload) -> Callable[[str], bool]:
+    return own.brings if (own := job.own_files()) else lambda _: False

@@ -23,6 +23,7 @@ from ranksnap.node.linux.caller import Caller
 from ranksnap.node.linux.network_lock import NetworkLock
 from ranksnap.node.network import interfaces
 from ranksnap.node.network.addresses import Addresses, AddressesMemo
+from ranksnap.node.pods.own_files import OwnFiles, left_out_by
 from ranksnap.node.ranks.collectives import Cut
 from ranksnap.node.ranks.hooks import Hooks
 from ranksnap.node.ranks.rdma import Verbs
@@ -123,6 +124,11 @@ class Workload:
 
     def files(self) -> JobRoot:
         return JobRoot(self.namespaces.root, owner_of(self.caller))
+
+    def own_files(self) -> OwnFiles | None:
+        if not self.caller.pod:
+            return None
+        return OwnFiles(self.caller.pod, self.namespaces.init, left_out_by(self.launch.env))
 
     def seen_from_inside(self, host: Host) -> Host:
         return interfaces.from_inside(host, self.node, self.files()) if self.caller.network else host

@@ -61,6 +61,8 @@ def verified(caller: Caller, claimed: Sequence[Claim], setting: str | None) -> C
     """A caller that seems to be in a pod is never taken for less, which could reach other namespaces."""
     if not claimed or setting == _NEVER_ASK:
         return caller
+    if caller.user_namespace:  # whose user could show the keeper other mounts than the runtime made
+        raise Refused("in a pod, a job cannot be in a user namespace. Start it outside that.")
     sockets = [Path(setting.removeprefix("unix://"))] if setting else map(Path, _USUAL_SOCKETS)
     causes = []
     for socket in filter(Path.is_socket, sockets):
@@ -97,7 +99,7 @@ def _pod(socket: Path, claim: Claim) -> Pod:
         image_name=next(iter([*image.image.tags, *image.image.digests]), ""),
         entrypoint=tuple(words) if (words := config.get("Entrypoint")) and words != [""] else (),
         arguments=tuple(config.get("Cmd") or ()),
-        volumes=tuple(
+        volumes=dict(
             own_volumes(details.get("runtimeSpec", {}).get("mounts", ()), sandbox.uid, container.id)
         ),
     )
@@ -116,8 +118,8 @@ def _is_cgroup_of(claim: Claim, details: dict[str, Any]) -> bool:
     return claim.cgroup.split(":", 2)[2] == given
 
 
-def own_volumes(mounts: Sequence[dict[str, Any]], pod: str, container: str) -> Iterator[str]:
-    """Of a container's mounts, as its runtime lists them. The kubelet says a volume's kind by its folder."""
+def own_volumes(mounts: Sequence[dict[str, Any]], pod: str, container: str) -> Iterator[tuple[str, str]]:
+    """Its emptyDirs, and the volumes of its image. The kubelet tells a volume's kind by its folder."""
     for mount in mounts:
         source = mount.get("source", "")
         top, _, below = source.partition(f"/pods/{pod}/")
@@ -127,7 +129,7 @@ def own_volumes(mounts: Sequence[dict[str, Any]], pod: str, container: str) -> I
         else:
             own = below.startswith(f"{_EMPTY_DIRS}/") or f"/containers/{container}/volumes/" in source
         if own and "ro" not in mount.get("options", ()):
-            yield mount["destination"]
+            yield mount["destination"], source
 
 
 def demand_own_name(pod: Pod, job: str) -> None:
