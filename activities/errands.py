@@ -8,7 +8,8 @@ from ranksnap.activities.durable import durable
 from ranksnap.model.errors import NotFound, Refused, StepError, Unavailable
 from ranksnap.model.host import Host
 from ranksnap.model.nodes import LaunchOrder, LogOrder, NodeFacts
-from ranksnap.node.agent import host
+from ranksnap.model.recovery import Roll, RollCall
+from ranksnap.node.agent import host, roll
 from ranksnap.node.agent.agent import Agent
 from ranksnap.node.sandbox.streams import read_log
 from ranksnap.node.state.job_folder import JobFolder
@@ -46,6 +47,10 @@ class Errands:
         except (Unavailable, TimeoutError):
             return facts
         return facts.replace(newest_key=held[-1] if held else None)
+
+    @durable
+    async def answer_roll(self, call: RollCall) -> Roll:
+        return await asyncio.to_thread(roll.answer, call)
 
     @durable
     async def export_log(self, order: LogOrder) -> None:

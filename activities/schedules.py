@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from temporalio import activity
 from temporalio.client import (
+    Client,
     Schedule,
     ScheduleActionStartWorkflow,
     ScheduleAlreadyRunningError,
@@ -52,7 +53,7 @@ async def follow(ledger: "Ledger", events: Sequence[NewEvent]) -> None:
             if member.left:
                 await end(subject)
             elif member == job.timekeeper:
-                await _begin(subject, member.periodic.seconds)
+                await begin(activity.client(), subject, member.periodic.seconds)
 
 
 def _keepers(event: NewEvent) -> list[str]:
@@ -66,7 +67,7 @@ def _keepers(event: NewEvent) -> list[str]:
     return []
 
 
-async def _begin(subject: Subject, seconds: int) -> None:
+async def begin(client: Client, subject: Subject, seconds: int) -> None:
     name = schedule_id(subject)
     # Temporal counts intervals from 1970. The offset puts the first turn one interval from now.
     interval = ScheduleIntervalSpec(timedelta(seconds=seconds), timedelta(seconds=int(time.time()) % seconds))
@@ -76,7 +77,14 @@ async def _begin(subject: Subject, seconds: int) -> None:
         policy=SchedulePolicy(overlap=ScheduleOverlapPolicy.SKIP, catchup_window=timedelta(minutes=1)),
     )
     with _asking_temporal(subject):
-        await activity.client().create_schedule(name, schedule)
+        await client.create_schedule(name, schedule)
+
+
+async def exists(client: Client, subject: Subject) -> bool:
+    with _asking_temporal(subject):
+        await client.get_schedule_handle(schedule_id(subject)).describe()
+        return True
+    return False
 
 
 async def end(subject: Subject) -> None:

@@ -17,6 +17,7 @@ from ranksnap.model.manifest import Manifest
 from ranksnap.model.operation import Checkpoint, Kind
 from ranksnap.model.retention import Expiry, Plan
 from ranksnap.model.triggers import Arrival, Choice, Subject
+from ranksnap.recovery.guard import Guard
 from ranksnap.retention import checked_plan
 from ranksnap.settings import Settings
 from ranksnap.storage import Store
@@ -31,6 +32,7 @@ class Server:
         self._limits = limits.replace(server=release.RUNNING)
         self._store = store
         self._ledger = ledger
+        self._guard = Guard(settings, store, ledger)
 
     @durable
     async def admit(self, event: NewEvent) -> Admission:
@@ -43,6 +45,8 @@ class Server:
             asked = (await self._ledger.operation(request.id)).checkpoint
             checkpoint = await self._ledger.checkpoint_for(job, request.kind, asked)
         limits = self._limits.replace(store_key=await self._store_key(request.kind))
+        if request.kind != "kill":  # which has no fence, and must not need the store
+            position = await self._guard.fence(position, event.time)
         indexed = await visibility.attributes_usable(activity.client())
         return Admission(position=position, limits=limits, job=job, checkpoint=checkpoint, indexed=indexed)
 
@@ -61,6 +65,7 @@ class Server:
     @durable
     async def record_report(self, event: NewEvent) -> None:
         if isinstance(event.body, NodeJoined):
+            await self._guard.demand_name(event.job, event.body.member.user)
             await self._ledger.join(event)
         else:
             await self._ledger.append([event])
@@ -68,6 +73,7 @@ class Server:
 
     @durable
     async def record_removal(self, event: NewEvent) -> None:
+        await self._guard.demand_for_removal(event.job)
         await self._ledger.remove_checkpoint(event)
 
     @durable
@@ -77,6 +83,7 @@ class Server:
     @durable
     async def choose(self, arrival: Arrival) -> Choice:
         """It depends on the ledger alone, and starting afresh does not change it, so all nodes agree."""
+        await self._guard.demand(arrival.job, "The job has not started.")
         try:
             job = await self._ledger.job(arrival.job)
         except NotFound:
@@ -108,23 +115,28 @@ class Server:
 
     @durable
     async def expire_checkpoints(self, expiry: Expiry) -> None:
+        await self._guard.demand_for_removal(expiry.order.job)
         await self._ledger.retention.expire(expiry)
         for checkpoint in expiry.checkpoints:
             await self._store.drop(checkpoint)
 
     @durable
     async def free_chunks(self, _job: str) -> int:
-        return await self._store.collect()
+        return 0 if await self._guard.is_behind() else await self._store.collect()
 
     @durable
     async def commit(self, manifest: Manifest) -> str:
-        return await self._store.commit(manifest)
+        return await self._guard.signer.commit(self._store, manifest)
 
     @durable
     async def read_manifest(self, checkpoint: Checkpoint) -> Manifest:
-        return await self._store.manifest(checkpoint.id, checkpoint.digest, patient=True)
+        """Every restore comes by here. A ledger that is behind cannot tell whether the job runs elsewhere."""
+        manifest = await self._store.manifest(checkpoint.id, checkpoint.digest, patient=True)
+        await self._guard.demand(checkpoint.job)
+        return manifest
 
     @durable
     async def drop(self, checkpoint: str) -> None:
         await self._store.drop(checkpoint)
-        await self._store.collect()
+        if not await self._guard.is_behind():
+            await self._store.collect()

@@ -2,6 +2,8 @@
 #
 #   POSTGRES_PASSWORD=... RANKSNAP_TOKEN=... RANKSNAP_STORE=s3://bucket/prefix docker compose up
 #
+# Also set RANKSNAP_RECOVERY_KEY, so that the store can stand in for a lost database: see docs/recovery.md.
+#
 # Ports are on loopback unless ADDRESS names another. This Temporal is the development server, which asks
 # for no credentials: whoever reaches it is root on every node. See docs/security.md.
 name: ranksnap
@@ -31,6 +33,7 @@ services:
       RANKSNAP_TEMPORAL_UI: http://${ADDRESS:-127.0.0.1}:8233
       RANKSNAP_TOKEN: ${RANKSNAP_TOKEN:?choose the first admin token}
       RANKSNAP_STORE: ${RANKSNAP_STORE:?name the store that the agents use}
+      RANKSNAP_RECOVERY_KEY:
       AWS_ACCESS_KEY_ID:
       AWS_SECRET_ACCESS_KEY:
       AWS_REGION:

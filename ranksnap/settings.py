@@ -18,7 +18,7 @@ from ranksnap import paths, settings_file
 from ranksnap.model.errors import BadUsage
 
 SECRETS = (
-    *("token", "database", "temporal_api_key"),
+    *("token", "database", "temporal_api_key", "recovery_key"),
     *("aws_secret_access_key", "aws_session_token", "otel_exporter_otlp_headers"),
 )
 EXPORTED = (*settings_file.FOLDERS, "debian_mirror", *settings_file.FOREIGN)
@@ -54,6 +54,8 @@ class Settings(BaseSettings):
     token: str | None = None
     database: str | None = None
     """A `postgresql://` URL. Only the server has it."""
+    recovery_key: str | None = Field(default=None, min_length=32)
+    """What servers sign checkpoints and the log's copy with. Only they have it."""
     store: str = Field(default_factory=lambda: str(paths.home() / "store"))
     """A folder, or a URL such as `s3://bucket/prefix`."""
     encryption_keys: Path | None = None

@@ -15,6 +15,7 @@ MAY_IMPORT = {
     "model": [],
     "ledger": ["migrations"],
     "storage": ["text_file"],
+    "recovery": ["ledger", "storage", "settings"],
     **{name: [*NODE_LIBRARIES[place + 1 :], "paths"] for place, name in enumerate(NODE_LIBRARIES)},
     "node.init": ["node.sandbox", "node.linux"],
     "node.probe": [],
@@ -22,12 +23,16 @@ MAY_IMPORT = {
     "node.trial": ["node.holder.cuda", "node.probe", "node.linux"],
     "node.keeper": [*NODE_LIBRARIES, "paths", "release"],
     "node.agent": [*NODE_LIBRARIES, "paths", "release", "settings", "storage"],
-    "activities": [*NODE_LIBRARIES, "node.agent", "ledger", "storage", "retention", "release", "settings"],
+    "activities": [
+        *NODE_LIBRARIES,
+        *("node.agent", "ledger", "storage", "recovery", "retention", "release", "settings"),
+    ],
     "workflows": ["activities"],
     "temporal": [
-        *("workflows", "activities", "node.agent", "node.state", "ledger", "storage", "release", "settings")
+        *("workflows", "activities", "node.agent", "node.state", "ledger", "storage", "release", "settings"),
+        "recovery",
     ],
-    "api": ["temporal", "ledger", "storage", "retention", "settings", "telemetry"],
+    "api": ["temporal", "recovery", "ledger", "storage", "retention", "settings", "telemetry"],
 }
 """Beside `model`, which all may import."""
 KNOW_TEMPORAL = ("activities", "workflows", "temporal", "api")

@@ -1,4 +1,4 @@
-"""The small workflows: a node's reports, removing a checkpoint, logs, and remote commands."""
+"""The small workflows: a node's reports, removing a checkpoint, logs, remote commands, and roll calls."""
 
 import asyncio
 from contextlib import suppress
@@ -12,6 +12,7 @@ from ranksnap.model.events import CheckpointRemoved, NewEvent
 from ranksnap.model.ids import workflow_id
 from ranksnap.model.nodes import LaunchOrder, LogOrder
 from ranksnap.model.operation import OperationRequest
+from ranksnap.model.recovery import Roll, RollCall
 from ranksnap.workflows.calls import errand, on_server
 
 _JOIN_TRIES = 4
@@ -91,3 +92,16 @@ class LaunchWorkflow:
     @workflow.run
     async def run(self, order: LaunchOrder) -> None:
         await errand(order.node, Errands.launch, order)
+
+
+@workflow.defn(name="roll-call")
+class RollCallWorkflow:
+    @workflow.run
+    async def run(self, calls: list[RollCall]) -> list[Roll]:
+        return list(await asyncio.gather(*map(self._ask, calls)))
+
+    async def _ask(self, call: RollCall) -> Roll:
+        try:
+            return await errand(call.node, Errands.answer_roll, call)
+        except RanksnapError as error:
+            return Roll(error=str(error)[:200])

@@ -6,7 +6,7 @@ from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from ranksnap.api import node_routes, retention, routes, trial_routes
+from ranksnap.api import node_routes, recovery_routes, retention, routes, trial_routes
 from ranksnap.api.access import HEALTH, Gate
 from ranksnap.api.backend import Backend
 from ranksnap.api.problems import Problems
@@ -35,11 +35,12 @@ def create_app(backend: Backend) -> FastAPI:
         routes.router,
         retention.router,
         node_routes.router,
+        recovery_routes.router,
         trial_routes.router,
         routes.unversioned,
     ):
         app.include_router(router)
-    problems = Problems(backend.ledger)
+    problems = Problems(backend.ledger, backend.guard)
     app.add_middleware(Gate, backend=backend, problems=problems)
     for kind in (RanksnapError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, problems.respond)

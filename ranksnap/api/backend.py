@@ -23,6 +23,7 @@ from ranksnap.model.events import CancellationRequested, NewEvent
 from ranksnap.model.ids import criu_log_key, new_operation_id, workflow_id
 from ranksnap.model.job import NodeLog
 from ranksnap.model.operation import Kind, Operation, OperationRequest
+from ranksnap.recovery.guard import Guard
 from ranksnap.settings import Settings
 from ranksnap.storage import Store
 from ranksnap.temporal.client import Operations, answered
@@ -42,6 +43,7 @@ class Backend:
     operations: Operations
     store: Store
     metrics: Metrics
+    guard: Guard
     migrated: bool = False
 
     async def check_temporal(self) -> None:

@@ -21,6 +21,7 @@ from ranksnap.model.job import Job, NodeLog
 from ranksnap.model.names import check_name, is_operation_id
 from ranksnap.model.nodes import NodeReport
 from ranksnap.model.record import Record
+from ranksnap.model.recovery import Recovery, RecoveryOrder
 from ranksnap.model.retention import JobPolicy, NewPin, NewPolicy, Plan, Policy, Retained, StoredCheckpoint
 from ranksnap.model.trial import Trial
 
@@ -192,6 +193,12 @@ class Client:
 
     def rebuild(self) -> Rebuilt:
         return self._call(Rebuilt, "POST", "/audit/rebuilds", seconds=_WHOLE_LOG_SECONDS)
+
+    def preview_recovery(self, order: RecoveryOrder | None = None) -> Recovery:
+        return self._call(Recovery, "POST", "/recovery/previews", body=order, seconds=_WHOLE_LOG_SECONDS)
+
+    def recover(self, order: RecoveryOrder | None = None) -> Recovery:
+        return self._call(Recovery, "POST", "/recovery/runs", body=order, seconds=_WHOLE_LOG_SECONDS)
 
     def nodes(self) -> list[NodeReport]:
         return self._call(list[NodeReport], "GET", "/nodes", seconds=_NODE_SECONDS)

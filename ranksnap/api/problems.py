@@ -12,9 +12,10 @@ from starlette.exceptions import HTTPException
 from ranksnap import telemetry
 from ranksnap.api.schemas import PROBLEM, STATUSES, Problem
 from ranksnap.ledger import Ledger
-from ranksnap.model.errors import BadUsage, RanksnapError
+from ranksnap.model.errors import BadUsage, NotFound, RanksnapError
 from ranksnap.model.events import ACCESS_STREAM, NewEvent, RequestDenied
 from ranksnap.model.names import check_name
+from ranksnap.recovery.guard import BEHIND, REMEDY, Guard
 
 _MAX_QUOTED = 300
 _ANONYMOUS_PER_MINUTE = 60
@@ -36,13 +37,16 @@ def describe(error: Exception) -> Problem:
 
 
 class Problems:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, guard: Guard) -> None:
         self._ledger = ledger
+        self._guard = guard
         self._minute = 0
         self._anonymous = 0
 
     async def respond(self, request: Request, error: Exception) -> Response:
         problem = describe(error)
+        if isinstance(error, NotFound) and self._guard.was_behind:
+            problem = problem.replace(detail=f"{problem.detail} But {BEHIND}. {REMEDY}")
         if problem.status in (401, 403) or (problem.status < 500 and request.method != "GET"):
             await self._record(request, problem)
         headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}

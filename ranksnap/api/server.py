@@ -19,6 +19,8 @@ from ranksnap.ledger import Ledger
 from ranksnap.model.errors import BadUsage, Refused, Unavailable
 from ranksnap.model.events import NewEvent, OperationFinished
 from ranksnap.model.operation import Operation
+from ranksnap.recovery.copier import Copier
+from ranksnap.recovery.guard import Guard
 from ranksnap.settings import Settings
 from ranksnap.storage import Store
 from ranksnap.temporal import server as worker
@@ -50,13 +52,15 @@ async def serve(
 
     def heard(event: NewEvent, operation: Operation | None) -> None:
         metrics.count(event, operation)
+        copier.wake()
         if operation and isinstance(event.body, OperationFinished):
             _log_end(operation)
 
     ledger = Ledger(database, heard)
     store = Store(settings.store, settings.encryption_keys)
+    copier = Copier(guard := Guard(settings, store, ledger))
     temporal = await connect(settings, store)
-    backend = Backend(settings, ledger, temporal, Operations(temporal, store), store, metrics)
+    backend = Backend(settings, ledger, temporal, Operations(temporal, store), store, metrics, guard)
     config = uvicorn.Config(
         create_app(backend),
         log_config=None,
@@ -77,10 +81,14 @@ async def serve(
         if not task.cancelled() and task.exception():
             http.should_exit = True
 
-    migration = asyncio.create_task(_migrate(backend))
+    async def migrate_and_copy() -> None:
+        await _migrate(backend)
+        await copier.keep_copying()
+
+    copying = asyncio.create_task(migrate_and_copy())
     # The worker does not wait for the database: a rollback must be able to go on without it.
     working = asyncio.create_task(worker.serve(temporal, ledger, store, settings))
-    tasks = [migration, working, asyncio.create_task(metrics.keep_fresh(ledger))]
+    tasks = [copying, working, asyncio.create_task(metrics.keep_fresh(ledger))]
     for task in tasks:
         task.add_done_callback(stop_on_failure)
     try:
@@ -92,6 +100,8 @@ async def serve(
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks, timeout=_STOP_SECONDS)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(copier.catch_up(), _STOP_SECONDS)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(ledger.close(), _STOP_SECONDS)
         await metrics.close()

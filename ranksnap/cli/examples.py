@@ -52,6 +52,7 @@ EXAMPLES = {
     "retention unset": ("ranksnap retention unset train",),
     "retention ls": ("ranksnap retention ls",),
     "retention run": ("ranksnap retention run train --dry-run",),
+    "recover": ("ranksnap recover", "ranksnap recover --yes", f"ranksnap recover --yes --ignore {_ID}"),
     "up": ("ranksnap up", "RANKSNAP_STORE=/mnt/checkpoints ranksnap up"),
     "down": ("ranksnap down",),
     "server": (

@@ -31,6 +31,7 @@ _COMMANDS = {
     "rm": "jobs:rm",
     "pin": "retention:pin",
     "unpin": "retention:unpin",
+    "recover": "recover:recover",
     "up": "services:up",
     "down": "services:down",
     "server": "server:server",

@@ -14,7 +14,7 @@ RANKSNAP = (sys.executable, "-m", "ranksnap")
 
 _KEEPER = "ranksnap.node.keeper"
 _KEEPER_GRACE = 20
-_SECRETS = ("RANKSNAP_DATABASE", "RANKSNAP_TOKEN")
+_SECRETS = ("RANKSNAP_DATABASE", "RANKSNAP_TOKEN", "RANKSNAP_RECOVERY_KEY")
 
 
 def agent_environment(node: Mapping[str, str]) -> dict[str, str]:

@@ -53,7 +53,8 @@ class Lab:
         self._callers_settings = {
             name: value for name, value in callers.items() if name.startswith(_PASSED_ON)
         }
-        self._callers_settings.pop("RANKSNAP_DATABASE", None)
+        for only_for_servers in ("RANKSNAP_DATABASE", "RANKSNAP_RECOVERY_KEY"):
+            self._callers_settings.pop(only_for_servers, None)
         self._home = home
         self._say = say
         self._hub = Hub(home)

@@ -1,6 +1,7 @@
 """The services of one home. Nothing supervises them: starting them again starts what has died."""
 
 import os
+import secrets
 import urllib.request
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -11,7 +12,7 @@ from urllib.parse import unquote
 
 from ranksnap import paths, settings_file
 from ranksnap.lab.agent import RANKSNAP, Agent
-from ranksnap.lab.daemon import Daemon
+from ranksnap.lab.daemon import Daemon, write_private
 from ranksnap.lab.endpoints import LOOPBACK, Endpoints, is_free, port_of
 from ranksnap.lab.postgres import Postgres
 from ranksnap.model.errors import Refused
@@ -139,9 +140,17 @@ class Services:
         elif name == "server":
             settings = {f"RANKSNAP_{key.upper()}": value for key, value in endpoints.model_dump().items()}
             settings |= {"RANKSNAP_HOME": str(self.home), "RANKSNAP_STORE": self.store, **_NO_FILE}
+            settings["RANKSNAP_RECOVERY_KEY"] = self._recovery_key()
             Daemon(self.home, name).start([*RANKSNAP, "server"], self.environment | settings)
         else:
             self._agent.start(self.environment | self.node_environment())
+
+    def _recovery_key(self) -> str:
+        if given := self.environment.get("RANKSNAP_RECOVERY_KEY"):
+            return given
+        if not (file := self.home / "recovery.key").exists():
+            write_private(file, f"{secrets.token_hex(32)}\n")
+        return file.read_text().strip()
 
     def _launch_temporal(self, endpoints: Endpoints) -> None:
         folder = self.home / "temporal"

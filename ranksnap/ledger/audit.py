@@ -178,6 +178,11 @@ async def _rebuild_stream(connection: AsyncConnection, stream: str) -> int:
     await log.lock_streams(connection, [stream])
     for table in tables.PROJECTIONS:
         await connection.execute(table.delete().where(table.c.job == stream))
+    return await replay(connection, stream)
+
+
+async def replay(connection: AsyncConnection, stream: str) -> int:
+    """Derives a stream's projections, of which there are none, and counts its events."""
     count = after = 0
     while rows := (await connection.execute(_batch(after, events.c.stream == stream))).mappings().all():
         batch = [log.decode(row) for row in rows]

@@ -9,6 +9,7 @@ from sqlalchemy import RowMapping, Table, select
 from ranksnap.ledger import gaps, projection_tables, rules, tables
 from ranksnap.ledger.audit import Audit
 from ranksnap.ledger.database import Database, newest
+from ranksnap.ledger.mending import Mending
 from ranksnap.ledger.retention import Retention
 from ranksnap.ledger.storable import term
 from ranksnap.ledger.tokens import Tokens
@@ -31,6 +32,7 @@ class Ledger:
         self._database = Database(url)
         self._writer = Writer(self._database, listener)
         self.audit = Audit(self._database)
+        self.mending = Mending(self._database)
         self.tokens = Tokens(self._database, self._writer)
         self.retention = Retention(self._database, self._writer)
 

@@ -45,7 +45,7 @@ def _schema_version(body: EventBody) -> int:
     return _VERSIONS.get(body.type, 1)
 
 
-def decode(row: RowMapping) -> Event:
+def decode(row: Mapping[Any, Any]) -> Event:
     try:
         if row["schema_version"] <= SCHEMA_VERSION:
             return Event.model_validate({**row, "job": row["stream"], "body": json.loads(row["body"])})

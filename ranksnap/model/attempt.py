@@ -57,7 +57,7 @@ class Attempt(Record):
     operation: str
     actor: str
     position: int
-    """Of the request in the ledger, so later operations have higher ones."""
+    """Of the request in the ledger, plus what a recovery has added. Later operations have higher ones."""
     number: int = 0
     limits: Limits
     max_pause_seconds: float | None = None

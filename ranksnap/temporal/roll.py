@@ -49,10 +49,14 @@ async def forget(client: Client, node: str) -> None:
         raise NotFound(f"there is no node named {node}. See `ranksnap doctor --cluster`.") from None
 
 
-async def survey(client: Client) -> list[NodeReport]:
+async def enrolled(client: Client) -> list[str]:
     async with answered(client):
         roll = client.list_workflows("WorkflowType = 'node' AND ExecutionStatus = 'Running'")
-        nodes = sorted({entry.id.removeprefix(_PREFIX) async for entry in roll})
+        return sorted({entry.id.removeprefix(_PREFIX) async for entry in roll})
+
+
+async def survey(client: Client) -> list[NodeReport]:
+    nodes = await enrolled(client)
     groups = (nodes[first : first + _NODES_PER_SURVEY] for first in range(0, len(nodes), _NODES_PER_SURVEY))
     limit = timedelta(seconds=_SURVEY_SECONDS)
     ask = partial(execute, client, SurveyWorkflow.run, within=_SURVEY_SECONDS, execution_timeout=limit)

@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 WORKFLOWS = (
     *(CheckpointWorkflow, RestoreWorkflow, MigrateWorkflow, KillWorkflow, FanOutWorkflow, RetentionWorkflow),
     *(housekeeping.ReportWorkflow, housekeeping.RemoveWorkflow, housekeeping.DropWorkflow),
+    housekeeping.RollCallWorkflow,
     *(housekeeping.LogsWorkflow, housekeeping.LaunchWorkflow, nodes.NodeWorkflow, nodes.SurveyWorkflow),
     *(*resume.WORKFLOWS, *triggers.WORKFLOWS, VerifyWorkflow, LateExchangeWorkflow, TrialWorkflow),
 )

@@ -32,16 +32,20 @@ async def keep_closing(client: Client, ledger: Ledger, store: Store, settings: S
     while True:
         await asyncio.sleep(_LOOK_SECONDS)
         try:
-            for operation in await ledger.open_operations():
-                if await is_running(client, operation.job, operation.id):
-                    continue
-                try:
-                    await _exchange_keys(client, ledger, settings, operation)
-                    await _close(client, ledger, store, await ledger.operation(operation.id))
-                except RanksnapError as error:
-                    log.warning("cannot close the terminated %s yet: %s", operation.id, error)
+            await close_terminated(client, ledger, store, settings)
         except RanksnapError as error:
             log.info("cannot look for terminated workflows: %s", error)
+
+
+async def close_terminated(client: Client, ledger: Ledger, store: Store, settings: Settings) -> None:
+    for operation in await ledger.open_operations():
+        if await is_running(client, operation.job, operation.id):
+            continue
+        try:
+            await _exchange_keys(client, ledger, settings, operation)
+            await _close(client, ledger, store, await ledger.operation(operation.id))
+        except RanksnapError as error:
+            log.warning("cannot close the terminated %s yet: %s", operation.id, error)
 
 
 async def _close(client: Client, ledger: Ledger, store: Store, operation: Operation) -> None:

@@ -55,6 +55,8 @@ PROMISED = {
         "DELETE /v1/checkpoints/{id}/pin",
     ],
     "admin": [
+        "POST /v1/recovery/previews",
+        "POST /v1/recovery/runs",
         "POST /v1/audit/rebuilds",
         "GET /v1/tokens",
         "POST /v1/tokens",
@@ -120,6 +122,8 @@ def test_every_route_but_health_needs_a_token_with_its_role(service, api, routes
         e.body.path for e in api.events(EventFilter(actor="matrix-operator")) if e.body.status == 403
     ]
     assert forbidden == [
+        "/v1/recovery/previews",
+        "/v1/recovery/runs",
         "/v1/audit/rebuilds",
         "/v1/tokens",
         "/v1/tokens",

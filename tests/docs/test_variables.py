@@ -15,6 +15,7 @@ from ranksnap.node.ranks import nccl_timers, rdma_switches
 
 PAGE = (Path(__file__).parents[2] / "docs/jobs.md").read_text()
 SECRETS = {"RANKSNAP_TOKEN": "t", "RANKSNAP_DATABASE": "d", "RANKSNAP_TEMPORAL_API_KEY": "k"}
+SECRETS |= {"RANKSNAP_RECOVERY_KEY": "r"}
 
 
 def listed(heading):

@@ -46,6 +46,9 @@ class NodeContract:
 
     def test_the_callers_settings_arrive_but_never_the_database(self, nodes):
         settings = {"RANKSNAP_DRAIN_SECONDS": "3", "RANKSNAP_DATABASE": "postgresql://secret"}
+        settings["RANKSNAP_RECOVERY_KEY"] = "k" * 32
         seen = nodes.exec("n2", "env", env=settings).stdout.splitlines()
         assert {"RANKSNAP_DRAIN_SECONDS=3", "RANKSNAP_NODE=n2"} <= set(seen)
-        assert not [line for line in seen if line.startswith(("RANKSNAP_DATABASE", "UCX_TLS"))]
+        assert not [
+            line for line in seen if line.startswith(("RANKSNAP_DATABASE", "RANKSNAP_REC", "UCX_TLS"))
+        ]

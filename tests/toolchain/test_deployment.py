@@ -98,6 +98,7 @@ def test_the_image_serves_as_its_own_user_with_what_compose_gives_it(
         "RANKSNAP_TEMPORAL": temporal_address,
         "RANKSNAP_TEMPORAL_UI": "http://127.0.0.1",
         "RANKSNAP_TOKEN": TOKEN,
+        "RANKSNAP_RECOVERY_KEY": "k" * 32,
         "RANKSNAP_STORE": f"s3://{BUCKET}/ranksnap",
     }
     variables = [f"--env={name}={values[name]}" for name in service["environment"]]

@@ -67,6 +67,7 @@ def trigger(rig):
     job.api.set_policy(job.name, NewPolicy(keep_last=1))
     job.api.run_retention(job.name)
     job.api.nodes()
+    job.api.preview_recovery()
     cluster.ranksnap("doctor", "--trial", "n1,n2", cwd=cluster.home)
     remote = ("python3", "-m", "ranksnap.cli.mpirun", "n2", "true")
     spreading = ("env", "RANKSNAP_MPIRUN=launched\n2", *remote)

@@ -31,7 +31,7 @@ _TELL_SECONDS = 5.0
 async def join(uplink: Uplink, stay: Stay, arrival: NewEvent) -> None:
     """Returns once the stay has joined, or has ended without."""
     folder, rest = JobFolder.of(stay.keeper), 1.0
-    mark = folder.path / "refused"
+    mark = folder.refused
     refused = mark.exists()
     # One that has ended must not take the name after all, or the other's next `run --restore` starts afresh.
     while not refused or _runs(folder):

@@ -34,7 +34,7 @@ from ranksnap.node.state.image import Image
 from ranksnap.node.state.job_folder import JobFolder
 from ranksnap.node.state.keeper_protocol import Launch
 
-_SECRETS = ("RANKSNAP_TOKEN", "RANKSNAP_TEMPORAL_API_KEY", "RANKSNAP_DATABASE")
+_SECRETS = ("RANKSNAP_TOKEN", "RANKSNAP_TEMPORAL_API_KEY", "RANKSNAP_DATABASE", "RANKSNAP_RECOVERY_KEY")
 """The job does not get these, or they would be in every checkpoint."""
 
 

@@ -37,6 +37,8 @@ class JobFolder:
         """Of the latest dump or restore."""
         self.hosts = path / "hosts"
         """What a job that has moved sees as /etc/hosts."""
+        self.refused = path / "refused"
+        """Exists while the job runs under a name that the ledger has given to another."""
         self.reported = path / "reported"
         """Exists once the ledger knows that the stay is over."""
 

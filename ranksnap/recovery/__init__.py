@@ -1,0 +1,1 @@
+"""What lets the store stand in for a lost ledger. See docs/recovery.md."""

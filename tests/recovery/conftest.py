@@ -1,0 +1,3 @@
+from tests.ledger.conftest import ledger, sql
+
+__all__ = ["ledger", "sql"]
