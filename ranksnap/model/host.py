@@ -133,3 +133,8 @@ class Footprint(Record):
     """It had a network namespace of its own, whose addresses and names are those in `host`."""
     pod: PodUse | None = None
     """Set where the node had verified its pod. The container's own files are then in the image."""
+
+    @property
+    def image_bytes(self) -> int:
+        """About what its image takes on a node, without the GPU memory that ranksnap owns."""
+        return self.memory_bytes + self.gpu.bytes + (self.pod.bytes if self.pod else 0)

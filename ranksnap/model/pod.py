@@ -16,6 +16,8 @@ class PodUse(Record):
     image_name: str = ""
     volumes: tuple[str, ...] = ()
     """Where those of its emptyDirs that travel are mounted."""
+    bytes: int = 0
+    """Of the container's own files."""
 
 
 class Pod(Record):

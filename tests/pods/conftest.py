@@ -7,17 +7,26 @@ import pytest
 from ranksnap.toolchain import apt
 from tests.cluster import BRIEF_READINGS, Cluster
 from tests.exchange import JOBS, LabJob
+from tests.fakes.gpu import FakeGpu
 from tests.pods import runtime
 
 
 @pytest.fixture(scope="package")
-def _nodes(tools, portable):
+def fake(tmp_path_factory, tools):
+    """Each node has two GPUs, which a pod sees only if it is granted their files."""
+    fake = FakeGpu(tmp_path_factory.mktemp("gpus") / "tools", like=tools)
+    fake.install(device_files=True)
+    return fake
+
+
+@pytest.fixture(scope="package")
+def _nodes(fake, portable):
     """A lab of their own, since containerd changes its nodes' mounts and routes."""
     apt.install(["runc"], print)
     with ExitStack() as stack:
         # /tmp may be in memory, and a node's pods are on its disk.
         home = Path(stack.enter_context(TemporaryDirectory(prefix="ranksnap-pods-", dir="/var/tmp")))
-        cluster = Cluster(home, tools=tools, container_runtime=runtime.SOCKET, **BRIEF_READINGS)
+        cluster = Cluster(home, tools=fake.tools, container_runtime=runtime.SOCKET, **BRIEF_READINGS)
         stack.callback(cluster.down)
         cluster.up("--nodes", 2).put(JOBS / "pod_server.py")
         runtime.write_images(images := home / "images.tar")

@@ -20,16 +20,18 @@ from ranksnap.node.pods import cri
 from ranksnap.toolchain.commands import run, search_path
 from tests.cluster import wait_until
 from tests.debian import debian, unpacked
+from tests.fakes import gpu_files
 
 SOCKET = "/run/containerd/containerd.sock"
 """Each node has a /run of its own."""
 SERVER = ["/ranksnap/bin/python", "/share/pod_server.py"]
 IMAGES = {
     "pause:1": {"Entrypoint": ["/bin/sleep", "infinity"]},
-    "server:1": {"Entrypoint": SERVER, "Cmd": ["of-the-image"]},
+    "server:1": {"Entrypoint": SERVER, "Cmd": ["of-the-image"], "Volumes": {"/declared": {}}},
     "server:2": {"Entrypoint": SERVER, "Cmd": ["of-another-image"]},
 }
 _EXITED = 2
+_OWN, _NODES = 1, 2
 _ID = {"id": (1, "string")}
 _TYPES = cri.message_types(
     {
@@ -43,7 +45,7 @@ _TYPES = cri.message_types(
             "hostname": (2, "string"),
             "log_directory": (3, "string"),
             "labels": (6, "Pair*"),
-            "linux": (8, "Name"),
+            "linux": (8, "SandboxLinux"),
         },
         "Sandbox": {"network": (5, "Name")},
         "CreateContainerRequest": {
@@ -59,17 +61,19 @@ _TYPES = cri.message_types(
             "args": (4, "string*"),
             "envs": (6, "Pair*"),
             "mounts": (7, "Mount*"),
+            "devices": (8, "Device*"),
             "labels": (9, "Pair*"),
             "log_path": (11, "string"),
             "linux": (15, "Linux"),
         },
-        "Mount": {"inside": (1, "string"), "source": (2, "string"), "readonly": (3, "bool")},
+        "Device": {"inside": (1, "string"), "source": (2, "string"), "rights": (3, "string")},
         "Linux": {"resources": (1, "Resources"), "security": (2, "Security")},
         "Resources": {"oom_score_adj": (5, "int64")},
-        "Security": {"namespaces": (3, "Namespaces"), "user": (5, "Number")},
-        "Namespaces": {"pid": (2, "int64")},
+        "Security": {"namespaces": (3, "Namespaces"), "user": (5, "Number"), "read_only": (7, "bool")},
+        "SandboxLinux": {"cgroup": (1, "string"), "security": (2, "SandboxSecurity")},
+        "SandboxSecurity": {"namespaces": (1, "Namespaces")},
+        "Namespaces": {"network": (1, "int64"), "pid": (2, "int64")},
         "Number": {"value": (1, "int64")},
-        "ContainerStatusResponse": {"status": (1, "Status"), "info": (2, "Pair*")},
         "Status": {"state": (3, "int64"), "exit_code": (7, "int64")},
         "ExecSyncRequest": {"id": (1, "string"), "command": (2, "string*")},
         "ExecSyncResponse": {"output": (1, "string"), "errors": (2, "string"), "code": (3, "int64")},
@@ -121,7 +125,9 @@ class Node:
     """One of a lab's two nodes."""
 
     def __init__(self, cluster, number, portable):
-        self.name, self.pid = (cluster.state["nodes"][number][key] for key in ("name", "pid"))
+        self.name, self.pid, self.address = map(
+            cluster.state["nodes"][number].get, ("name", "pid", "address")
+        )
         self.cluster, self.portable, self.pods = cluster, portable, []
         self.home = cluster.home / f"containerd-{self.name}"
         self.cgroup = f"ranksnap-test-{secrets.token_hex(4)}"
@@ -140,6 +146,7 @@ class Node:
             str(other),
             self.cluster.state["nodes"][other]["address"],
         )
+        run(*self.enter, "sh", "-ec", gpu_files.PRIVATE_DEV, "sh", "0", "1")
         (self.home / "cni").mkdir(parents=True)
         addresses = {"type": "host-local", "subnet": f"10.79.{self._number}.0/24"}
         plugin = {"type": "ptp", "ipam": addresses | {"routes": [{"dst": "10.76.0.0/14"}]}}
@@ -166,6 +173,10 @@ class Node:
         with cri.Runtime(Path(f"/proc/{self.pid}/root{SOCKET}"), _TYPES) as runtime:
             return runtime.ask(method, **fields)
 
+    def give_lowest_address_next(self):
+        for note in Path(f"/proc/{self.pid}/root/var/lib/cni").rglob("last_reserved_ip*"):
+            note.unlink()
+
     def clear(self):
         while self.pods:
             self.pods[-1].delete()
@@ -180,24 +191,29 @@ class Node:
 
 
 class Pod:
-    def __init__(self, node, namespace, name, labels=()):
+    def __init__(self, node, namespace, name, labels=(), host_network=False):
+        self._namespaces = {"pid": _OWN, "network": _NODES if host_network else 0}
         self.node, self.namespace, self.name, self.uid = node, namespace, name, str(uuid.uuid4())
         self.folder = node.home / "kubelet/pods" / self.uid
         self.folder.mkdir(parents=True)
         self._labels = _pairs(dict(labels))
         self._config = {
             "metadata": {"name": f"{name}-{self.uid[:5]}", "uid": self.uid, "namespace": namespace},
-            "hostname": name,
+            "hostname": "" if host_network else name,
             "log_directory": str(self.folder),
             "labels": self._labels,
-            "linux": {"name": f"{node.cgroup}/kubepods/besteffort/pod{self.uid}"},
+            "linux": {
+                "cgroup": f"{node.cgroup}/kubepods/besteffort/pod{self.uid}",
+                "security": {"namespaces": self._namespaces},
+            },
         }
         self.sandbox = node.ask("RunPodSandbox", config=self._config).id
         node.pods.append(self)
         self.place = f"{node.name}/{self._config['metadata']['name']}"
-        self.address = node.ask("PodSandboxStatus", id=self.sandbox).status.network.name
+        self.address = node.ask("PodSandboxStatus", id=self.sandbox).status.network.name or node.address
         full = f"{name}.peers.{namespace}.svc.cluster.local"
-        (self.folder / "etc-hosts").write_text(f"127.0.0.1 localhost\n{self.address}\t{full}\t{name}\n")
+        own = node.name if host_network else f"{full}\t{name}"
+        (self.folder / "etc-hosts").write_text(f"127.0.0.1 localhost\n{self.address}\t{own}\n")
 
     def empty_dir(self, name):
         (folder := self.folder / "volumes/kubernetes.io~empty-dir" / name).mkdir(parents=True, exist_ok=True)
@@ -216,7 +232,9 @@ class Pod:
             next(each["value"] for each in patch if each["path"].endswith("/command")), **options
         )
 
-    def start(self, command, args=(), image="server:1", user=0, env=(), mounts=()):
+    def start(
+        self, command, args=(), image="server:1", user=0, env=(), mounts=(), devices=(), read_only=False
+    ):
         cluster = self.node.cluster
         fixed = {
             "/ranksnap": self.node.portable,
@@ -234,11 +252,12 @@ class Pod:
                 {"inside": inside, "source": str(source), "readonly": inside in fixed}
                 for inside, source in (fixed | writable).items()
             ],
+            "devices": [{"inside": path, "source": path, "rights": "rw"} for path in devices],
             "labels": self._labels,
             "log_path": "log",
             "linux": {
                 "resources": {"oom_score_adj": 900},
-                "security": {"namespaces": {"pid": 1}, "user": {"value": user}},
+                "security": {"namespaces": self._namespaces, "user": {"value": user}, "read_only": read_only},
             },
         }
         made = self.node.ask(

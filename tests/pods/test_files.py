@@ -37,6 +37,7 @@ for top in ("/made", "/tmp/made", "/scratch/made", "/memory/made"):
 os.setxattr("/made/weights", "user.origin", b"\\0here")
 os.setxattr("/made/tool", "security.capability", bytes.fromhex("0100000200200000" + "00" * 12))
 os.remove("/scratch/unwanted")
+write("/declared/note", b"in a volume of the image")
 write("/scratch/private/kept", b"of the first pod")
 log = open("/made/log", "ab", buffering=0); log.write(b"before ")
 write("/made/mapped", bytes(4096))
@@ -60,7 +61,7 @@ threading.Thread(target=count, daemon=True).start()
 LOOK = """
 import hashlib, os, stat
 result = {}
-for top in ("/etc", "/bin/", "/made", "/tmp", "/scratch", "/memory"):
+for top in ("/etc", "/bin/", "/made", "/tmp", "/scratch", "/memory", "/declared"):
     for folder, folders, files in os.walk(top):
         for path in (os.path.join(folder, name) for name in folders + files):
             now = os.lstat(path)

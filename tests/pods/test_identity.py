@@ -8,7 +8,7 @@ from ranksnap.model.errors import Refused
 from ranksnap.model.placement import choose_targets
 from ranksnap.model.pod import Pod, inherits
 from ranksnap.node.linux.caller import identify
-from ranksnap.node.pods import identity
+from ranksnap.node.pods import cri, identity
 
 UID, ID, OTHER = "0b7c1a52-3f0e-4c57-9d0a-6a1f5f3e2b11", "a1" * 32, "b2" * 32
 SLICE = f"kubepods-burstable-pod{UID.replace('-', '_')}.slice"
@@ -57,15 +57,15 @@ def test_only_volumes_that_end_with_the_pod_and_that_it_can_write_are_its_own(tm
     sources = {
         "/cache": f"{folder}/volumes/kubernetes.io~empty-dir/cache",
         "/part": f"{folder}/volume-subpaths/cache/main/1",
-        "/of-image": f"/var/lib/containerd/io.containerd.grpc.v1.cri/containers/{ID}/volumes/{OTHER}",
         "/part-of-claim": f"{folder}/volume-subpaths/pvc-1/main/2",
         "/claim": f"{folder}/volumes/kubernetes.io~csi/pvc-1/mount",
         "/secret": f"{folder}/volumes/kubernetes.io~secret/keys",
         "/of-another": f"{tmp_path}/pods/{OTHER}/volumes/kubernetes.io~empty-dir/cache",
     }
-    mounts = [{"destination": at, "source": source, "options": ["rw"]} for at, source in sources.items()]
-    mounts.append({"destination": "/read", "source": sources["/cache"], "options": ["rbind", "ro"]})
-    assert list(dict(identity.own_volumes(mounts, UID, ID))) == ["/cache", "/part", "/of-image"]
+    mount = cri.message_types(cri.SCHEMA)["Mount"]
+    mounts = [mount(inside=at, source=source) for at, source in sources.items()]
+    mounts.append(mount(inside="/read", source=sources["/cache"], readonly=True))
+    assert list(dict(identity.empty_dirs(mounts, UID))) == ["/cache", "/part"]
 
 
 def test_a_pod_with_no_command_runs_what_kubernetes_would_have():

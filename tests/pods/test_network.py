@@ -69,3 +69,39 @@ def test_the_pods_of_one_job_share_a_node_part_and_meet_again_and_find_each_othe
             assert pods[0].do("result = door.accept()[0].recv(99).decode()") == "anew"
         wait_until(lambda: not job.api.job(job.name).operation, "the restore's end")
     assert job.cluster.ranksnap("verify", job.name, "--map", "n1=n2", "--json").json["rehearsed"]
+
+
+@pytest.mark.full
+def test_its_hostname_leads_to_it_in_a_pod_of_another_name_that_has_its_address(nodes, job):
+    def start(name):
+        nodes[0].give_lowest_address_next()
+        return Pod(nodes[0], "team", name).start_job(job.label, read_only=True)
+
+    seen = (first := start("web")).do(SEEN)
+    stop(job, first)
+    second = start("other")
+    assert (second.address, second.do(SEEN)) == (first.address, seen)
+
+
+@pytest.mark.full
+def test_a_job_goes_from_its_nodes_network_to_a_pods_and_back(nodes, job):
+    first = Pod(nodes[0], "team", "web", host_network=True).start_job(job.label)
+    first.do("open('/note', 'w').write('kept')")
+    stop(job, first)
+    second = Pod(nodes[1], "team", "web").start_job(job.label)
+    assert second.do("result = open('/note').read()", port=8001) == "kept"
+    stop(job, second)
+    third = Pod(nodes[1], "team", "web", host_network=True).start_job(job.label)
+    assert third.do("result = open('/note').read()", port=8001) == "kept"
+
+
+@pytest.mark.full
+def test_a_job_with_a_network_of_its_own_never_gains_the_nodes(cluster, job):
+    def run(*command):
+        return cluster.exec("n1", "unshare", "--net", "ranksnap", *command, cwd=cluster.share)
+
+    run("run", "--job", job.name, "--detach", "--", "sleep", "infinity")
+    job.do("checkpoint", stop=True)
+    assert "had a network of its own" in job.attempt("restore").error
+    run("run", "--job", job.name, "--detach", "--restore", "--", "false")
+    assert job.do("checkpoint").rehearsed

@@ -46,7 +46,7 @@ class CheckpointSteps(Relay):
                 "--include. Checkpoint it without that, and restore it."
             )
         found, folder = surveyed.footprint, JobFolder.of(call.keeper)
-        size, again = found.memory_bytes + found.gpu.bytes + found.gpu.owned_bytes, bool(folder.last_image())
+        size, again = found.image_bytes + found.gpu.owned_bytes, bool(folder.last_image())
         tight = await self.store.demand_room(here.node, size, nodes=folder.stay().size, again=again)
         return surveyed.replace(rehearses=True, encrypts=True, warnings=surveyed.warnings + tight)
 

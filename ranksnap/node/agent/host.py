@@ -141,7 +141,7 @@ def _compare(
 
 def demand_spare_room(saved: Footprint, node: str) -> None:
     """For a `verify` where the job runs. If it is preempted, its image must fit beside the one on trial."""
-    if short := Image.shortage(node, 2 * (saved.memory_bytes + saved.gpu.bytes), needer=""):
+    if short := Image.shortage(node, 2 * saved.image_bytes, needer=""):
         remedy = "Free some room, or use --map."
         raise Refused(f"{short} for this image and for a checkpoint of the job that runs there. {remedy}")
 
@@ -163,7 +163,7 @@ def _hardware_problems(saved: Footprint, here: Host, granted: Granted) -> Iterat
         )
     else:
         yield from shortfalls(saved.rdma.needs, here.node, granted)
-    if short := Image.shortage(here.node, saved.memory_bytes + saved.gpu.bytes):
+    if short := Image.shortage(here.node, saved.image_bytes):
         yield f"{short}. Free some room."
 
 

@@ -50,7 +50,8 @@ def survey(job: Workload, attempt: Attempt, footprint: Footprint, size: int) -> 
         found.take_held(held.by_processes(root, job.pids()))
     problems = list(found.problems(job.node))
     own = job.own_files()
-    size = found.bytes + (saving.measure(own) if own else 0)
+    pod = own.use(saving.measure(own)) if own else None
+    size = found.bytes + (pod.bytes if pod else 0)
     need = size + footprint.memory_bytes + footprint.gpu.bytes
     if size and not problems and (short := Image.shortage(job.node, need)):
         problems.append(f"{short} with the job's {'own' if own else 'temporary'} files. Free some room.")
@@ -62,7 +63,7 @@ def survey(job: Workload, attempt: Attempt, footprint: Footprint, size: int) -> 
     files = digests.added_to(root, files, [file for file in files if file.role == "mapped"], _HASHING_SECONDS)
     # A migration checks its targets with these, while the job goes on writing.
     files = tuple(f.replace(spread=None) if f.role == "shared" else f for f in files)
-    whole = footprint.replace(files=files, owner=root.owner, job=attempt.job, pod=own.use if own else None)
+    whole = footprint.replace(files=files, owner=root.owner, job=attempt.job, pod=pod)
     return whole, [f"on {job.node}, {warning}" for warning in folders.warnings] + warnings
 
 

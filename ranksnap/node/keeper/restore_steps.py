@@ -1,7 +1,7 @@
 """A restore's steps on one node. They have one undo between them: the new copy is removed."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from ranksnap.model import steps
@@ -10,7 +10,7 @@ from ranksnap.model.errors import StepError
 from ranksnap.model.process import Process
 from ranksnap.model.relocation import View
 from ranksnap.model.steps import Atlas, Done, IdTables, Nothing, Placement, Prepared, Revived
-from ranksnap.model.whereabouts import Relocation
+from ranksnap.model.whereabouts import HostNames, Relocation
 from ranksnap.node.criu.images import CriuImages
 from ranksnap.node.gpu import Loading
 from ranksnap.node.gpu.transfer import Transfer
@@ -39,6 +39,7 @@ class RestoreSteps(KeeperSteps):
         self._finish_repairs: Callable[[], None] = lambda: None
         self._gpu_map: dict[str, str] = {}
         self._position = 0
+        self._moves: dict[str, str] = {}
         self._loading: Loading | None = None
         self._gpu_arrival: GpuArrival
         self._restoring = False
@@ -80,8 +81,8 @@ class RestoreSteps(KeeperSteps):
             return Prepared(note="files only")
         self._gpu_arrival = GpuArrival(job, self._saved, self._gpu_map)
         self._images = images = CriuImages(job.tools, image.criu)
-        moves = {} if placement.relocation else placement.addresses
-        images.prepare(moves, set(placement.outside), job.namespaces.root)
+        self._moves = {} if placement.relocation else placement.addresses
+        images.prepare(self._moves, set(placement.outside), job.namespaces.root)
         shm.load(job.namespaces.root, image.shm)
         relocation = self._take_ports(placement)
         closed, swaps = len(placement.outside), relocation.whereabouts.swaps if relocation else ()
@@ -103,14 +104,24 @@ class RestoreSteps(KeeperSteps):
         return relocation
 
     def _follow(self, atlas: Atlas) -> View | None:
+        """A new pod's /etc/hosts lacks the job's hostname, even where the job's address is the same."""
+        saved = self._saved.footprint
         if not atlas.members:
+            if saved.own_network:
+                self._pin_names(
+                    line.replace(ip=self._moves.get(line.ip, line.ip)) for line in saved.host.names
+                )
             return None
         job, view = self._job, View(atlas.members, self._position)
         self._images.carry(view)
         job.network.take(self._images.sockets())
-        if view.is_translated:
-            names.pin(job.files(), job.namespaces.init, view.names(), JobFolder.of(self._stay.keeper).hosts)
+        if view.is_translated or saved.own_network:
+            self._pin_names(view.names())
         return view
+
+    def _pin_names(self, lines: Iterable[HostNames]) -> None:
+        job = self._job
+        names.pin(job.files(), job.namespaces.init, lines, JobFolder.of(self._stay.keeper).hosts)
 
     def unpin(self) -> None:
         if self._loading:

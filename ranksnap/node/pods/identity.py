@@ -84,7 +84,7 @@ def _pod(socket: Path, claim: Claim) -> Pod:
         listed = runtime.ask("ListContainers", filter={"id": claim.container}).containers
         if not (container := next((each for each in listed if each.id == claim.container), None)):
             raise Unavailable(f"the container runtime at {socket} has no container {claim.container[:12]}")
-        details = _details(runtime.ask("ContainerStatus", id=container.id, verbose=True))
+        details = _details(status := runtime.ask("ContainerStatus", id=container.id, verbose=True))
         if not _is_cgroup_of(claim, details):
             raise Unavailable(f"the caller's cgroup is not that of container {container.id[:12]}")
         sandbox = runtime.ask("PodSandboxStatus", id=container.sandbox).status.metadata
@@ -99,9 +99,7 @@ def _pod(socket: Path, claim: Claim) -> Pod:
         image_name=next(iter([*image.image.tags, *image.image.digests]), ""),
         entrypoint=tuple(words) if (words := config.get("Entrypoint")) and words != [""] else (),
         arguments=tuple(config.get("Cmd") or ()),
-        volumes=dict(
-            own_volumes(details.get("runtimeSpec", {}).get("mounts", ()), sandbox.uid, container.id)
-        ),
+        volumes=dict(empty_dirs(status.status.mounts, sandbox.uid)) | _of_image(details, container.id),
     )
 
 
@@ -118,18 +116,23 @@ def _is_cgroup_of(claim: Claim, details: dict[str, Any]) -> bool:
     return claim.cgroup.split(":", 2)[2] == given
 
 
-def own_volumes(mounts: Sequence[dict[str, Any]], pod: str, container: str) -> Iterator[tuple[str, str]]:
-    """Its emptyDirs, and the volumes of its image. The kubelet tells a volume's kind by its folder."""
-    for mount in mounts:
-        source = mount.get("source", "")
-        top, _, below = source.partition(f"/pods/{pod}/")
+def empty_dirs(mounts: Sequence[Any], pod: str) -> Iterator[tuple[str, str]]:
+    """Those that the container can write. The kubelet tells a volume's kind by its folder."""
+    for mount in (mount for mount in mounts if not mount.readonly):
+        top, _, below = mount.source.partition(f"/pods/{pod}/")
         kind, _, name = below.partition("/")
-        if kind == "volume-subpaths":
-            own = os.path.isdir(f"{top}/pods/{pod}/{_EMPTY_DIRS}/{name.partition('/')[0]}")
-        else:
-            own = below.startswith(f"{_EMPTY_DIRS}/") or f"/containers/{container}/volumes/" in source
-        if own and "ro" not in mount.get("options", ()):
-            yield mount["destination"], source
+        if below.startswith(f"{_EMPTY_DIRS}/") or (
+            kind == "volume-subpaths"
+            and os.path.isdir(f"{top}/pods/{pod}/{_EMPTY_DIRS}/{name.split('/')[0]}")
+        ):
+            yield mount.inside, mount.source
+
+
+def _of_image(details: dict[str, Any], container: str) -> dict[str, str]:
+    """containerd makes a folder for each volume that an image declares. The kubelet knows nothing of it."""
+    mounts = details.get("runtimeSpec", {}).get("mounts", ())
+    own = f"/containers/{container}/volumes/"
+    return {mount["destination"]: mount["source"] for mount in mounts if own in mount.get("source", "")}
 
 
 def demand_own_name(pod: Pod, job: str) -> None:

@@ -123,11 +123,14 @@ class OwnFiles:
         points = {volume: self.root.resolve(volume) for volume in pod.volumes}
         self._points = {v: at for v, at in points.items() if not is_within(at, [*_NEVER, *self.left_out])}
 
-    @property
-    def use(self) -> PodUse:
+    def use(self, size: int) -> PodUse:
         pod = self._pod
         return PodUse(
-            namespace=pod.namespace, image=pod.image, image_name=pod.image_name, volumes=tuple(self._points)
+            namespace=pod.namespace,
+            image=pod.image,
+            image_name=pod.image_name,
+            volumes=tuple(self._points),
+            bytes=size,
         )
 
     def brings(self, path: str) -> bool:
