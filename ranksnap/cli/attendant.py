@@ -22,9 +22,17 @@ _ENDINGS = {
 }
 _AGENT_SECONDS = 10.0
 """How long a signal waits for an agent that is being restarted."""
+_POD_SECONDS = 600.0
+"""How long a pod waits for one, also to start. The agent's next pod may have to pull its image first."""
+_POD_TRIES = 5
+_RETRY_SECONDS = 0.5
 
 
 class _CalledOff(Exception):
+    pass
+
+
+class _AgentGone(Unavailable):
     pass
 
 
@@ -39,6 +47,7 @@ class Attendant:
         self._connection: socket.socket
         self._keeper: str | None = None
         self._waiting = False
+        self._in_pod = "KUBERNETES_SERVICE_HOST" in os.environ
         self._signals: list[int] = []
         """Those that ask for a checkpoint, and have had no answer. Repeats join the first."""
 
@@ -47,13 +56,34 @@ class Attendant:
         for number in self._checkpoint_on:
             signal.signal(number, self._on_trigger)
         try:
-            with _connect() as self._connection:
-                with suppress(ConnectionError):  # a refusal can come before the request is all sent
-                    wire.send_json(self._connection, request)
-                return self._listen(request["detach"])
+            for _ in range(_POD_TRIES - 1 if self._in_pod else 0):
+                with suppress(_AgentGone):
+                    return self._ask(request)
+            return self._ask(request)
         except _CalledOff:
             _say(f"job {self._job} was told to stop before it had resumed. Its checkpoint is as it was.")
             return os.EX_TEMPFAIL
+
+    def _ask(self, request: LaunchRequest) -> int | None:
+        self._waiting = False
+        with self._wait_for_agent() as self._connection:
+            with suppress(ConnectionError):  # a refusal can come before the request is all sent
+                wire.send_json(self._connection, request)
+            return self._listen(request["detach"])
+
+    def _wait_for_agent(self) -> socket.socket:
+        """A socket at which nobody listens is that of an agent whose pod is being replaced."""
+        for tried in range(round(_POD_SECONDS / _RETRY_SECONDS) if self._in_pod else 0):
+            try:
+                return wire.connect(paths.agent_socket())
+            except ConnectionRefusedError:
+                _say(None if tried else f"job {self._job} waits for this node's agent, to start.")
+            except OSError:
+                break
+            if self._signals:
+                self._call_off()
+            time.sleep(_RETRY_SECONDS)
+        return _connect()
 
     def _listen(self, detach: bool) -> int | None:
         while frame := wire.receive(self._connection, with_fds=True):
@@ -77,7 +107,7 @@ class Attendant:
                         _say(f"job {self._job} {ending.format(job=self._job)}")
                     return message["exit"]
         if self._keeper is None:
-            raise Unavailable(f"the agent went away before job {self._job} started. See its log.")
+            raise _AgentGone(f"the agent went away before job {self._job} started. See its log.")
         raise RankLost(f"the keeper of job {self._job} died, and the job with it.")
 
     def _wait(self, message: Waiting) -> None:
@@ -119,7 +149,9 @@ class Attendant:
 
     def _ask_to_stop(self) -> str | None:
         request = json.dumps(StopRequest(job=self._job, keeper=self._keeper or "")).encode()
-        deadline = time.monotonic() + _AGENT_SECONDS
+        patience = _POD_SECONDS if self._in_pod else _AGENT_SECONDS
+        note = f"job {self._job} waits for this node's agent, to be saved." if self._in_pod else None
+        deadline = time.monotonic() + patience
         while True:
             try:
                 with _connect() as agent:
@@ -127,11 +159,13 @@ class Attendant:
                     if frame := wire.receive(agent):
                         answer = notice(frame)
                         return answer["error"] if answer["kind"] == "error" else None
-                deadline = time.monotonic() + _AGENT_SECONDS
+                deadline = time.monotonic() + patience
             except (RanksnapError, OSError) as error:
                 if time.monotonic() > deadline:
                     return str(error)
-            time.sleep(0.5)
+                _say(note)
+                note = None
+            time.sleep(_RETRY_SECONDS)
 
     def _send(self, message: Signal) -> None:
         with suppress(OSError):
