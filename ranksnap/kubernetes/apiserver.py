@@ -1,9 +1,11 @@
-"""The three requests that the controller makes of Kubernetes: watch, get, and patch a status."""
+"""The requests that the controller makes of Kubernetes."""
 
+import hashlib
 import json
 import ssl
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,8 @@ from ranksnap.model.errors import BadUsage, NotFound, Refused, Unavailable
 
 _ANSWER_SECONDS = 30
 _WATCH_SECONDS = 600
+_OURS = f"/apis/{GROUP}/{VERSION}"
+_LONGEST_EVENT = 1024
 
 
 class ApiServer:
@@ -23,7 +27,7 @@ class ApiServer:
         self._url = url
         self._token = credentials / "token"
         try:
-            base = httpx.URL(f"{url.rstrip('/')}/apis/{GROUP}/{VERSION}")
+            base = httpx.URL(url)
         except httpx.InvalidURL:
             base = httpx.URL()
         if base.scheme != "https" or not base.host:
@@ -43,7 +47,7 @@ class ApiServer:
         # Version 0 is served from the API server's cache. Each resource is read afresh before it counts.
         query = {"watch": "true", "resourceVersion": "0", "timeoutSeconds": _WATCH_SECONDS}
         patience = _WATCH_SECONDS + _ANSWER_SECONDS
-        async with self._request("GET", f"/{_plural(kind)}", patience, params=query) as response:
+        async with self._request("GET", f"{_OURS}/{_plural(kind)}", patience, params=query) as response:
             rest = b""
             async for chunk in response.aiter_bytes():
                 *lines, rest = (rest + chunk).split(b"\n")
@@ -71,6 +75,24 @@ class ApiServer:
         async with self._request("PATCH", path, json=patch) as response:
             await response.aread()
 
+    async def event(self, about: Mapping[str, str], reason: str, message: str, warning: bool = False) -> None:
+        """`about` has an object's apiVersion, kind, namespace, name and uid. It gets no event twice."""
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        event = {
+            "metadata": {"name": hashlib.sha256(f"{about['uid']} {reason} {message}".encode()).hexdigest()},
+            "involvedObject": dict(about),
+            "type": "Warning" if warning else "Normal",
+            "reason": reason,
+            "message": message[:_LONGEST_EVENT],
+            "source": {"component": "ranksnap"},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        with suppress(Refused):  # it is there already
+            async with self._request("POST", f"/api/v1/namespaces/{about['namespace']}/events", json=event):
+                pass
+
     @asynccontextmanager
     async def _request(
         self, method: str, path: str, seconds: float = _ANSWER_SECONDS, **options: Any
@@ -80,7 +102,7 @@ class ApiServer:
             headers = {
                 # Read each time, since the kubelet replaces it before it expires.
                 "Authorization": f"Bearer {self._token.read_text().strip()}",
-                "Content-Type": "application/merge-patch+json",
+                "Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json",
             }
             async with self._http.stream(method, path, headers=headers, timeout=timeout, **options) as answer:
                 if not answer.is_success:
@@ -97,4 +119,5 @@ def _plural(kind: Kind) -> str:
 
 
 def _path(resource: Resource) -> str:
-    return f"/namespaces/{resource.metadata.namespace}/{_plural(resource.kind)}/{resource.metadata.name}"
+    metadata = resource.metadata
+    return f"{_OURS}/namespaces/{metadata.namespace}/{_plural(resource.kind)}/{metadata.name}"

@@ -74,6 +74,7 @@ class Controller:
                     await self._kubernetes.set_status(resource, found)
                     if found.phase != resource.status.phase:
                         log.info("%s is %s (%s)", resource, found.phase, found.operation or "no operation")
+                    await self._announce(resource, found)
                 pause = _POLL_SECONDS if found and found.phase != "Pending" else _longer(pause)
             except NotFound:
                 break
@@ -84,6 +85,14 @@ class Controller:
                 pause = _longer(pause)
             await asyncio.sleep(pause)
         self._followed.discard(resource.metadata.uid)
+
+    async def _announce(self, resource: Resource, found: Status) -> None:
+        """The status is the record. So an event that cannot be written holds nothing up."""
+        try:
+            for news in status.news(resource.status, found):
+                await self._kubernetes.event(resource.reference, *news)
+        except RanksnapError as error:
+            log.warning("%s: %s", resource, error)
 
     def _advance(self, resource: Resource) -> Status | None:
         """None while an operation that has begun cannot be seen."""

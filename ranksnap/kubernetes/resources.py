@@ -79,5 +79,11 @@ class Resource(Document):
     def job(self) -> str:
         return job_name(self.metadata.namespace, self.spec.job)
 
+    @property
+    def reference(self) -> dict[str, str]:
+        """By which an event names it."""
+        identity = self.metadata.model_dump(include={"namespace", "name", "uid"})
+        return {"apiVersion": f"{GROUP}/{VERSION}", "kind": self.kind, **identity}
+
     def __str__(self) -> str:
         return f"{self.kind} {self.metadata.namespace}/{self.metadata.name}"

@@ -1,6 +1,8 @@
 """What a resource's status says of its operation. The conditions are named as a Job's are."""
 
+from collections.abc import Iterator
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from ranksnap.kubernetes.resources import Condition, Resource, Status
 from ranksnap.model.operation import Operation
@@ -42,6 +44,26 @@ def rejected(resource: Resource, reason: str, cause: str) -> Status:
     truths = {"Accepted": False, "Complete": False, "Failed": True}
     conditions = tuple(_condition(resource, type, holds, reason, cause) for type, holds in truths.items())
     return Status(phase="Refused", conditions=conditions)
+
+
+class News(NamedTuple):
+    reason: str
+    message: str
+    warning: bool
+
+
+def news(old: Status, new: Status) -> Iterator[News]:
+    """The events by which `kubectl describe` tells of the change."""
+    told = {(condition.type, condition.status, condition.reason) for condition in old.conditions}
+    for condition in new.conditions:
+        holds = condition.status == "True"
+        if (holds or condition.reason == "Waiting") and (
+            (condition.type, condition.status, condition.reason) not in told
+        ):
+            yield News(condition.reason, condition.message, warning=not holds or condition.type == "Failed")
+    for warning in new.warnings or ():
+        if warning not in (old.warnings or ()):
+            yield News("OperationWarning", warning, warning=True)
 
 
 def _condition(resource: Resource, type: str, holds: bool, reason: str, message: str) -> Condition:

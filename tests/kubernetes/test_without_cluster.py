@@ -61,3 +61,6 @@ def test_a_status_says_how_its_operation_stands(state, phase, true):
     facts = {"id": "op-1", "kind": "checkpoint", "job": "team.train", "actor": "controller"}
     told = status.of_operation(resource, Operation(**facts, state=state, requested=datetime.now(UTC)))
     assert (told.phase, {c.type for c in told.conditions if c.status == "True"}) == (phase, true)
+    events = {news.reason: news.warning for news in status.news(resource.status, told)}
+    assert events == {"Started": False} | ({} if state == "running" else {phase: "Failed" in true})
+    assert list(status.news(told, told)) == []

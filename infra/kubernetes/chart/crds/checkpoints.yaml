@@ -16,7 +16,11 @@ spec:
         - {name: Phase, type: string, jsonPath: .status.phase}
         - {name: Step, type: string, jsonPath: .status.step}
         - {name: Checkpoint, type: string, jsonPath: .status.checkpoint}
+        - {name: Pause, type: number, jsonPath: .status.pauseSeconds, description: In seconds.}
+        - {name: Dry run, type: boolean, jsonPath: .spec.dryRun}
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+        - {name: Operation, type: string, jsonPath: .status.operation, priority: 1}
+        - {name: Message, type: string, jsonPath: '.status.conditions[?(@.type=="Complete")].message', priority: 1}
       schema:
         openAPIV3Schema:
           description: Takes one checkpoint of a job of this namespace.

@@ -17,6 +17,8 @@ spec:
         - {name: Step, type: string, jsonPath: .status.step}
         - {name: Checkpoint, type: string, jsonPath: .status.checkpoint}
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+        - {name: Operation, type: string, jsonPath: .status.operation, priority: 1}
+        - {name: Message, type: string, jsonPath: '.status.conditions[?(@.type=="Complete")].message', priority: 1}
       schema:
         openAPIV3Schema:
           description: Restores a job of this namespace, once.

@@ -12,6 +12,7 @@ metadata:
 rules:
   - {apiGroups: [ranksnap.io], resources: [checkpoints, restores], verbs: [get, watch]}
   - {apiGroups: [ranksnap.io], resources: [checkpoints/status, restores/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
