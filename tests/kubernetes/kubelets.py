@@ -8,11 +8,15 @@ from pathlib import Path
 
 import httpx
 
-from ranksnap.lab.kubernetes.control_plane import programs
+from ranksnap.lab.kubernetes import debian, images
+from ranksnap.lab.kubernetes.control_plane import folder_of, programs
+from ranksnap.lab.kubernetes.node import KubernetesNode
+from ranksnap.lab.network import Hub
+from ranksnap.toolchain.cache import scratch
 from ranksnap.toolchain.commands import run
 from tests.cluster import BRIEF_READINGS, wait_until
 from tests.exchange import api
-from tests.kubernetes.control_plane import NAMESPACE, Api, collection, path_of
+from tests.kubernetes.control_plane import INFRA, NAMESPACE, Api, collection, path_of
 
 SETTINGS = {**BRIEF_READINGS, "gpu_lock_seconds": 300}
 ENDED = ("Succeeded", "Refused", "RolledBack", "Failed")
@@ -43,6 +47,23 @@ class Kubelets(Api):
     def helm(self, *arguments):
         return self.kubectl(NAMESPACE, *arguments, program="helm")
 
+    def apply(self, namespace, example):
+        self.kubectl(namespace, "apply", f"--filename={INFRA / 'examples' / example}")
+
+    def build(self, name, base, files, **settings):
+        """Gives every node an image: `base`, which is `python` or `ranksnap`, with these files on top."""
+        home, (sandbox, below) = self.lab.home, images.of_debian(debian.unpacked(print))
+        if base == "ranksnap":
+            below = images.of_ranksnap(*sandbox.layers, images.dependencies(print), folder_of(home) / "image")
+        with scratch() as work:
+            for path, text in files.items():
+                (work / "root" / path).parent.mkdir(parents=True, exist_ok=True)
+                (work / "root" / path).write_text(text)
+            layers = [*below.layers, images.pack(work / "root", work)]
+            for number in range(1, len(self.lab.nodes) + 1):
+                image = images.Image(name, layers, below.settings | settings)
+                KubernetesNode(home, Hub(home), number).load([image])
+
     @contextmanager
     def team(self):
         """A new namespace. What its pods said is printed at the end, for a test that fails."""
@@ -70,17 +91,24 @@ class Kubelets(Api):
     def wait_for_log(self, pod, text):
         return wait_until(lambda: text in (log := self.log(pod)) and log, f"{text!r} in a log", PATIENCE)
 
+    def reasons(self, about):
+        """Of the events of an object."""
+        return {event["reason"] for event in self.events(about["metadata"]["namespace"], about)}
+
     def ask(self, pod, port, path):
         """What the pod's HTTP server answers at the pod's own address."""
         answer = self.http.get(f"{_path(pod)}:{port}/proxy{path}")
         assert answer.is_success, answer.text
         return answer.json()
 
-    def ready(self, namespace, selector, count):
-        """Waits until that many pods are ready, and not about to end."""
+    def ready(self, namespace, selector, count, other_than=()):
+        """Waits until that many pods are ready, and not about to end. They come in order of name."""
+        old = {pod["metadata"]["uid"] for pod in other_than}
 
         def found():
-            pods = [pod for pod in self.pods(namespace, selector) if is_ready(pod)]
+            pods = [
+                p for p in self.pods(namespace, selector) if is_ready(p) and p["metadata"]["uid"] not in old
+            ]
             return len(pods) == count and pods
 
         return wait_until(found, f"{count} ready pods with {selector}", PATIENCE)
@@ -98,10 +126,11 @@ class Kubelets(Api):
         pods = self.ready(NAMESPACE, "app.kubernetes.io/component=agent", len(self.lab.nodes))
         return next(pod for pod in pods if pod["spec"]["nodeName"] == node)
 
-    def delete(self, pod):
+    def delete(self, pod, wait=True):
         """Returns when the kubelet has done with it."""
-        self.http.delete(_path(pod)).raise_for_status()
-        wait_until(lambda: self.http.get(_path(pod)).status_code == 404, "the pod's removal", PATIENCE)
+        assert self.http.delete(_path(pod)).status_code in (200, 404)
+        if wait:
+            wait_until(lambda: self.http.get(_path(pod)).status_code == 404, "the pod's removal", PATIENCE)
 
     def begin(self, namespace, kind, **spec):
         metadata = {"generateName": "test-"}
@@ -151,7 +180,7 @@ class Counter:
             "labels": {"ranksnap.io/job": job},
             "annotations": {f"ranksnap.io/{name}": value for name, value in dict(annotations).items()},
         }
-        spec |= {"nodeName": node, "restartPolicy": "Never", "containers": [container], "hostNetwork": True}
+        spec |= {"nodeName": node, "restartPolicy": "Never", "containers": [container]}
         spec["volumes"] = [{"name": "shared", "hostPath": {"path": str(self.folder)}}]
         document = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
         self.pod = kubelets.create(document, namespace)
@@ -179,6 +208,7 @@ class Counter:
 def outlives_the_agents_pod(kubelets, team, node):
     job = Counter(kubelets, team, node)
     start = job.advance()
+    assert kubelets.ranksnap.job(f"{team}.counter").members[0].user == f"pod:{team}"
     with job.held() as wait_for_the_hook:
         checkpoint = kubelets.begin(team, "Checkpoint", job="counter")
         wait_for_the_hook()

@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 import socket
 from contextlib import closing, suppress
 from pathlib import Path
@@ -10,12 +11,14 @@ import psutil
 import pytest
 
 from ranksnap.lab.daemon import Daemon
+from ranksnap.lab.kubernetes.images import REPOSITORY
 from ranksnap.lab.network import HUB_ADDRESS
 from ranksnap.node.linux import cgroups
 from ranksnap.toolchain import apt
 from ranksnap.toolchain.commands import run
-from tests.cluster import Cluster
-from tests.kubernetes.kubelets import SETTINGS, Kubelets, outlives_the_agents_pod
+from tests.cluster import Cluster, wait_until
+from tests.kubernetes.control_plane import CHART, NAMESPACE, example
+from tests.kubernetes.kubelets import PATIENCE, SETTINGS, Counter, Kubelets, outlives_the_agents_pod
 from tests.lab.leftovers import Leftovers
 
 pytestmark = [pytest.mark.root, pytest.mark.long, pytest.mark.timeout(1500)]
@@ -67,6 +70,88 @@ def team(kubelets):
         yield name
 
 
+def test_a_two_pod_job_goes_through_a_drain_and_ends_with_the_right_result(kubelets, team):
+    kubelets.apply(team, "job.yaml")
+    before = kubelets.ready(team, "ranksnap.io/job=train", 2)
+    assert {pod["spec"]["nodeName"] for pod in before} == {"n1", "n2"}
+    assert "started" in kubelets.wait_for_log(before[0], "step 20")
+    try:
+        kubelets.kubectl(team, "drain", "n2", "--ignore-daemonsets", "--force", f"--timeout={PATIENCE}s")
+        after = kubelets.ready(team, "ranksnap.io/job=train", 2, other_than=before)
+    finally:
+        kubelets.kubectl(team, "uncordon", "n2")
+    assert [pod["spec"]["nodeName"] for pod in after] == ["n1", "n1"]
+    assert not {pod["status"]["podIP"] for pod in before} & {pod["status"]["podIP"] for pod in after}
+    assert "step 20\n" not in kubelets.wait_for_log(after[0], "step ")
+
+    kubelets.kubectl(team, "exec", after[0]["metadata"]["name"], "--", "touch", "/tmp/enough")
+    results = set()
+    for code, log in map(kubelets.ended, after):
+        assert code == 0 and "started" not in log, log
+        results |= set(re.findall(r"the first (\d+) squares add up to (\d+)", log))
+    ((steps, total),) = results
+    assert int(total) == sum(n * n for n in range(int(steps) + 1))
+    kubelets.kubectl(team, "wait", "job/train", "--for=condition=Complete", f"--timeout={PATIENCE}s")
+    assert not kubelets.get(f"/apis/batch/v1/namespaces/{team}/jobs/train")["status"].get("failed")
+
+
+@pytest.mark.full
+def test_a_resource_shows_how_it_stands_in_columns_and_events(kubelets, team):
+    job = Counter(kubelets, team, "n2", "train", {"restore": "true"})
+    start = job.advance()
+    refused = kubelets.begin(team, "Checkpoint", job="other")
+    saved = kubelets.create(*example("checkpoint.yaml"), team)
+    id = kubelets.outcome(saved)["checkpoint"]
+    wait_until(lambda: {"Started", "Succeeded"} <= kubelets.reasons(saved), "the events")
+    (event,) = wait_until(lambda: kubelets.events(team, refused), "the refusal's event")
+    assert (event["type"], event["reason"]) == ("Warning", "NotFound") and f"{team}.other" in event["message"]
+    table = kubelets.kubectl(team, "get", "checkpoints", "--output=wide")
+    assert re.search(rf"before-upgrade +train +Succeeded +\S+ +{id} +\d\S* .* {id} succeeded", table), table
+    assert kubelets.ended(job.pod)[0] == 75
+    assert Counter(kubelets, team, "n1", "train", {"restore": "true"}).advance() == start
+
+
+@pytest.mark.full
+def test_while_a_node_has_no_agent_its_pods_wait_to_start_and_to_be_saved(kubelets, team):
+    asked = {"restore": "true", "checkpoint-on": "TERM"}
+    spec = {"tolerations": [{"key": "no-agent", "operator": "Exists"}], "terminationGracePeriodSeconds": 900}
+    leaving = Counter(kubelets, team, "n2", "leaving", asked, **spec)
+    start, agent = leaving.advance(), kubelets.agent("n2")
+    kubelets.kubectl(team, "taint", "node", "n2", "no-agent:NoExecute")
+    try:
+        kubelets.delete(agent)
+        coming = Counter(kubelets, team, "n2", "coming", **spec)
+        kubelets.delete(leaving.pod, wait=False)
+        kubelets.wait_for_log(coming.pod, "waits for this node's agent, to start")
+        kubelets.wait_for_log(leaving.pod, "waits for this node's agent, to be saved")
+    finally:
+        kubelets.kubectl(team, "taint", "node", "n2", "no-agent-")
+    coming.advance()
+    kubelets.delete(leaving.pod)
+    assert Counter(kubelets, team, "n1", "leaving", asked).advance() == start
+
+
+@pytest.mark.full
+def test_helm_upgrade_keeps_jobs_running_and_nodes_remove_the_old_release_once_it_is_unused(kubelets, team):
+    def releases(node):
+        return set(os.listdir(kubelets.lab.home / "kubernetes" / node / "lib/ranksnap/releases"))
+
+    job = Counter(kubelets, team, "n2", annotations={"restore": "true"})
+    start, new = job.advance(), f"next-{secrets.token_hex(3)}"
+    kubelets.build(f"{REPOSITORY}:{new}", "ranksnap", {"opt/ranksnap/release": new})
+    options = ("--reuse-values", f"--set=image.tag={new},agent.sweepSeconds=1", "--wait", "--timeout=10m")
+    kubelets.helm("upgrade", "ranksnap", CHART, *options)
+    kubelets.kubectl(NAMESPACE, "rollout", "status", "daemonset/ranksnap-agent", f"--timeout={PATIENCE}s")
+    assert job.advance() == start
+    wait_until(lambda: releases("n1") == {new}, "the end of the release that n1 does not use", PATIENCE)
+    kubelets.do(team, "Checkpoint", job="counter")
+    assert len(releases("n2")) == 2
+
+    kubelets.do(team, "Checkpoint", job="counter", stop=True)
+    assert Counter(kubelets, team, "n2", annotations={"restore": "true"}).advance() == start
+    wait_until(lambda: releases("n2") == {new}, "the end of the release that the job used", PATIENCE)
+
+
 @pytest.mark.full
 def test_the_agents_pod_is_deleted_in_mid_checkpoint_and_the_job_goes_on(kubelets, team):
     outlives_the_agents_pod(kubelets, team, "n2")
@@ -76,7 +161,9 @@ def test_the_agents_pod_is_deleted_in_mid_checkpoint_and_the_job_goes_on(kubelet
 def test_the_agent_can_open_an_object_store_on_a_node_that_lacks_the_images_authorities(kubelets):
     lab = kubelets.lab
     assert lab.exec("n1", "test", "-e", "/etc/ssl/certs/ca-certificates.crt", check=False).code == 1
-    trusted = psutil.Process(lab.state["nodes"][0]["agent_pid"]).environ()["SSL_CERT_FILE"]
+    on_node = psutil.Process(lab.state["nodes"][0]["pid"]).children(recursive=True)
+    agent = next(each for each in on_node if each.name() == "ld.so" and each.cmdline()[-1:] == ["agent"])
+    trusted = agent.environ()["SSL_CERT_FILE"]
     ours = ("AWS_ENDPOINT_URL=http://127.0.0.1:1", "AWS_ACCESS_KEY_ID=a", "AWS_SECRET_ACCESS_KEY=b")
     opening = "from ranksnap.storage import Store; Store('s3://bucket')"
     lab.exec("n1", "env", f"SSL_CERT_FILE={trusted}", *ours, "python", "-c", opening)

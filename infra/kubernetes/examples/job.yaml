@@ -1,14 +1,5 @@
-# Two pods that save themselves when they are preempted, drained or suspended, and go on where they
+# Two pods that save themselves when they are drained, preempted or suspended, and go on where they
 # stopped when Kubernetes starts them again. Needs the chart's webhook.
-apiVersion: v1
-kind: Service
-metadata:
-  name: train
-spec:
-  clusterIP: None
-  publishNotReadyAddresses: true
-  selector: {batch.kubernetes.io/job-name: train}
----
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -38,26 +29,70 @@ spec:
       restartPolicy: Never
       # The checkpoint and its upload must fit in this. The default is 30.
       terminationGracePeriodSeconds: 600
-      hostNetwork: true
-      dnsPolicy: ClusterFirstWithHostNet
       subdomain: train
       affinity:
         podAntiAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            - topologyKey: kubernetes.io/hostname
-              labelSelector:
-                matchLabels: {ranksnap.io/job: train}
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels: {ranksnap.io/job: train}
       containers:
         - name: train
-          image: training:latest
-          command: [torchrun]
-          args:
-            - --nnodes=2
-            - --node-rank=$(JOB_COMPLETION_INDEX)
-            - --master-addr=train-0.train
-            - train.py
+          image: python:3
+          command: [python3, -u, /program/train.py]
           securityContext:
             appArmorProfile: {type: Unconfined}
-            capabilities: {add: [IPC_LOCK]}
-          resources:
-            limits: {nvidia.com/gpu: 1}
+          volumeMounts:
+            - {name: program, mountPath: /program}
+      volumes:
+        - {name: program, configMap: {name: train}}
+---
+# It gives the pods the names train-0.train and train-1.train.
+apiVersion: v1
+kind: Service
+metadata:
+  name: train
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector: {batch.kubernetes.io/job-name: train}
+---
+# In place of your training: pod 0 counts, pod 1 squares each number, and both add the squares up.
+# They end when you make the file /tmp/enough in pod 0.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: train
+data:
+  train.py: |
+    import os, socket, time
+
+    steps = total = 0
+    if os.environ["JOB_COMPLETION_INDEX"] == "0":
+        with socket.create_server(("", 29500)) as door:
+            peer = door.accept()[0]
+        answers = peer.makefile()
+        print("started")
+        while not os.path.exists("/tmp/enough"):
+            steps += 1
+            peer.sendall(b"%d\n" % steps)
+            total += int(answers.readline())
+            if steps % 20 == 0:
+                print("step", steps)
+            time.sleep(0.05)
+        peer.shutdown(socket.SHUT_WR)
+    else:
+        while True:
+            try:
+                peer = socket.create_connection(("train-0.train", 29500))
+                break
+            except OSError:
+                time.sleep(1)
+        print("started")
+        for line in peer.makefile():
+            steps += 1
+            total += int(line) ** 2
+            peer.sendall(b"%d\n" % int(line) ** 2)
+    print(f"the first {steps} squares add up to {total}")

@@ -101,7 +101,13 @@ class ControlPlane:
     def call(self, program: str, *arguments: str | Path, stdin: str = "") -> str:
         """Runs `kubectl` or `helm` as the administrator."""
         argv = [programs(self._say) / "bin" / program, f"--kubeconfig={self.keys / 'kubeconfig'}", *arguments]
-        return run(*self._hub.holder.enter(), "env", "-i", f"HOME={self._folder}", *argv, stdin=stdin)
+        try:
+            return run(*self._hub.holder.enter(), "env", "-i", f"HOME={self._folder}", *argv, stdin=stdin)
+        except RanksnapError as error:
+            said, logs = str(error).partition("\n")[2], self._home / "logs"
+            raise RanksnapError(
+                f"{program} failed. The pods' logs are in {logs}/NODE/pods.\n{said}"
+            ) from None
 
     def _start(self, name: str, options: Mapping[str, object]) -> Daemon:
         daemon = Daemon(self._home, name)

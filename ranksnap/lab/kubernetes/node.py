@@ -110,7 +110,8 @@ class KubernetesNode(Node):
         # With version 2, the node could have controllers only by a change to the cgroups above it.
         files = node_files(self.number, limits=not (_CGROUPS / "cgroup.controllers").exists())
         for name, text in (files | {"etc/hosts": hosts_file(self.home).read_text()}).items():
-            run("install", "-D", "--mode=644", "/dev/stdin", self._folder / "upper" / name, stdin=text)
+            mode = "--mode=755" if text.startswith("#!") else "--mode=644"
+            run("install", "-D", mode, "/dev/stdin", self._folder / "upper" / name, stdin=text)
         shared = [self.home / "share", *([] if "://" in store else [Path(store)])]
         hierarchies = self._make_cgroups()
         places: list[tuple[Path, str | Path, str]] = [

@@ -16,8 +16,20 @@ disabled_plugins = ["io.containerd.snapshotter.v1.aufs"]
 sandbox_image = "{sandbox}"
 restrict_oom_score_adj = true
 disable_apparmor = true
-disable_cgroup = {unlimited}
 cni = {{bin_dir = "/usr/lib/cni", conf_dir = "/etc/cni/net.d"}}
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+runtime_type = "io.containerd.runc.v2"
+options = {{BinaryName = "{runc}"}}
+"""
+_UNLIMITED_RUNC = "usr/local/bin/runc-without-limits"
+# runc refuses a limit for which there is no controller, and passes over a key that it does not know.
+_WITHOUT_LIMITS = r"""#!/bin/sh
+for word; do
+    [ "$last" != --bundle ] ||
+        sed -Ei 's/"(cpu|memory|pids|hugepageLimits|unified)":/"no \1":/g' "$word/config.json"
+    last=$word
+done
+exec /usr/bin/runc "$@"
 """
 _UNIT = """[Unit]
 DefaultDependencies=no
@@ -54,7 +66,6 @@ def node_files(number: int, limits: bool) -> dict[str, str]:
         "clusterDNS": [HUB_ADDRESS],
         "clusterDomain": "cluster.local",
         "cgroupDriver": "cgroupfs",
-        "cgroupsPerQOS": limits,
         "enforceNodeAllocatable": [],
         # The machine's settings, memory and disk are not the kubelet's to manage.
         "protectKernelDefaults": True,
@@ -76,12 +87,14 @@ def node_files(number: int, limits: bool) -> dict[str, str]:
         "kubelet": ("containerd.service", f"{PROGRAMS}/bin/kubelet {known} {own}", ""),
         "kube-proxy": ("", f"{PROGRAMS}/bin/kube-proxy {known} {' '.join(_PROXY)}", ""),
     }
+    runc = "runc" if limits else f"/{_UNLIMITED_RUNC}"
     wanted = " ".join(f"{name}.service" for name in services)
     return {
         "etc/machine-id": f"{secrets.token_hex(16)}\n",
         "etc/resolv.conf": "",
         "etc/kubelet.json": json.dumps(kubelet),
-        "etc/containerd/config.toml": _CONTAINERD.format(sandbox=SANDBOX, unlimited=json.dumps(not limits)),
+        "etc/containerd/config.toml": _CONTAINERD.format(sandbox=SANDBOX, runc=runc),
+        _UNLIMITED_RUNC: _WITHOUT_LIMITS,
         "etc/cni/net.d/pods.conflist": json.dumps(network),
         "etc/systemd/system/node.target": f"[Unit]\nDefaultDependencies=no\nWants={wanted}\n",
         **{
