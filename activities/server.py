@@ -14,7 +14,9 @@ from ranksnap.model.errors import NotFound
 from ranksnap.model.events import NewEvent, NodeJoined, OperationRequested
 from ranksnap.model.job import Job
 from ranksnap.model.manifest import Manifest
+from ranksnap.model.names import is_operation_id
 from ranksnap.model.operation import Checkpoint, Kind
+from ranksnap.model.replica import Pattern
 from ranksnap.model.retention import Expiry, Plan
 from ranksnap.model.triggers import Arrival, Choice, Subject
 from ranksnap.recovery.guard import Guard
@@ -41,7 +43,11 @@ class Server:
         position = await self._ledger.admit(event)
         job = await self._ledger.job(request.job)
         checkpoint = None
-        if request.kind in ("restore", "verify"):
+        if request.replica:
+            restart.demand_name(job, request.replica.owner)
+            source = await self._ledger.job(request.replica.source.job)
+            checkpoint = await self._ledger.checkpoint_for(source, request.kind, request.checkpoint)
+        elif request.kind in ("restore", "verify"):
             asked = (await self._ledger.operation(request.id)).checkpoint
             checkpoint = await self._ledger.checkpoint_for(job, request.kind, asked)
         limits = self._limits.replace(store_key=await self._store_key(request.kind))
@@ -87,9 +93,30 @@ class Server:
         try:
             job = await self._ledger.job(arrival.job)
         except NotFound:
-            return Choice()
-        if choice := restart.by_state(arrival, job):
-            return choice
+            job = None
+        own = await self._own_choice(arrival, job) if job else Choice()
+        if not arrival.pattern or own.checkpoint or own.obstacle or (job and job.state == "joining"):
+            return own
+        return await self._replica_choice(arrival, arrival.pattern)
+
+    async def _replica_choice(self, arrival: Arrival, pattern: Pattern) -> Choice:
+        await self._guard.demand(pattern.name, "The job has not started.")
+        try:
+            if is_operation_id(pattern.name):
+                checkpoint: Checkpoint = await self._ledger.checkpoint(pattern.name)
+                source = await self._ledger.job(checkpoint.job)
+            else:
+                source = await self._ledger.job(pattern.name)
+                checkpoint = await self._ledger.checkpoint_for(source, "restore", None)
+        except NotFound:
+            return Choice(
+                note=f"--from {pattern.name} names no checkpoint, so job {arrival.job} starts afresh."
+            )
+        return restart.as_replica(arrival, pattern, source, checkpoint)
+
+    async def _own_choice(self, arrival: Arrival, job: Job) -> Choice:
+        if (choice := restart.by_state(arrival, job)) or not arrival.resumes:
+            return choice or Choice()
         lineage = await self._ledger.audit.lineage(job.name)
         existing = await self._ledger.checkpoints(job.name, limit=len(lineage))
         return restart.by_past(arrival, job, lineage, existing.items)

@@ -13,6 +13,7 @@ job nothing is ever called. Hooks and safepoints belong to one process: a forked
 """
 
 import contextlib
+import json
 import os
 import queue
 import signal
@@ -22,14 +23,15 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-__all__ = ["on_checkpoint", "on_restore", "safepoint"]
+__all__ = ["Replica", "on_checkpoint", "on_replica", "on_restore", "replica", "safepoint"]
 
 _Hook = TypeVar("_Hook", bound=Callable[[], object])
 
 _PROTOCOL = "ranksnap/1"
 _VERSION = 1
+_KINDS = ("checkpoint", "restore", "replica")
 
 
 def on_checkpoint(hook: _Hook) -> _Hook:
@@ -42,6 +44,33 @@ def on_restore(hook: _Hook) -> _Hook:
     """Runs `hook` whenever the job goes on after the checkpoint hooks: restored, resumed or rolled back."""
     _rank.register("restore", hook)
     return hook
+
+
+def on_replica(hook: _Hook) -> _Hook:
+    """Runs `hook` once in each new replica of this job, ahead of the restore hooks."""
+    _rank.register("replica", hook)
+    return hook
+
+
+class Replica(NamedTuple):
+    name: str
+    of: str
+    """The job that it began as a copy of."""
+    checkpoint: str
+    tag: str
+    """Differs for each replica, also for two of one name."""
+    variables: dict[str, str]
+    """Those that its `ranksnap run --from` had, and that differ from its original's."""
+
+
+def replica() -> Replica | None:
+    """None unless this job is a replica."""
+    try:
+        with open(f"{os.environ['RANKSNAP_CONTROL']}/replica.json", "rb") as file:
+            facts = json.load(file)
+    except (KeyError, FileNotFoundError):
+        return None
+    return Replica(*(facts[field] for field in Replica._fields))
 
 
 def safepoint() -> None:
@@ -85,7 +114,8 @@ class _Run:
 class _Rank:
     def __init__(self) -> None:
         self._folder = os.environ.get("RANKSNAP_CONTROL")
-        self._hooks: dict[str, list[Callable[[], object]]] = {"checkpoint": [], "restore": []}
+        self._hooks: dict[str, list[Callable[[], object]]] = {kind: [] for kind in _KINDS}
+        self._saved_as: Replica | None = None
         self._runs: queue.SimpleQueue[_Run] = queue.SimpleQueue()
         self._checkpoint: _Run | None = None
         self._listener: socket.socket | None = None
@@ -195,6 +225,7 @@ class _Rank:
 
     def _before(self, seconds: float) -> str:
         if self._checkpoint is None:
+            self._saved_as = replica()
             self._checkpoint = _Run(self._hooks["checkpoint"], stop_at_fault=True)
             self._runs.put(self._checkpoint)
         return self._checkpoint.outcome(seconds)
@@ -205,7 +236,8 @@ class _Rank:
             return ""
         before.abandoned = True
         hung = not before.done.is_set()
-        run = _Run(self._hooks["restore"], stop_at_fault=False)
+        first = self._hooks["replica"] if replica() != self._saved_as else []
+        run = _Run(first + self._hooks["restore"], stop_at_fault=False)
         self._runs.put(run)
         # Behind a hook that hangs they run whenever it returns, and the job does not wait for that.
         return "" if hung else run.outcome(seconds)

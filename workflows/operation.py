@@ -41,6 +41,7 @@ class Operation:
             max_pause_seconds=self.request.max_pause_seconds,
             files_only=self.request.files_only,
             includes=self.request.includes,
+            replica=self.request.replica,
         )
 
     def check_cancelled(self) -> None:

@@ -15,7 +15,8 @@ from ranksnap.model.manifest import Manifest
 from ranksnap.model.operation import OperationRequest
 from ranksnap.model.placement import choose_targets, move_addresses, outside_connections
 from ranksnap.model.relocation import relocate
-from ranksnap.model.steps import Atlas, Nothing, Placement, Target, TargetChecked
+from ranksnap.model.replica import Replica
+from ranksnap.model.steps import Atlas, Nothing, Placement, Prepared, Target, TargetChecked
 from ranksnap.workflows.bandwidth import Bandwidth
 from ranksnap.workflows.calls import on_server
 from ranksnap.workflows.key_exchange import tables_of
@@ -50,10 +51,11 @@ class RestoreWorkflow(Operation):
             hint = f"If you know that job {job.name} is gone there, say so with `ranksnap kill --force`."
             raise Refused(f"{error}. {hint}") from None
         if running := [node for node, presence in found.items() if not presence.departure]:
-            raise Refused(
-                f"job {job.name} is still running on {', '.join(running)}. "
+            stop = (
                 f"Stop it first, with `ranksnap kill {job.name}` or `ranksnap checkpoint {job.name} --stop`."
             )
+            remedy = "Choose another name for the replica." if self.request.replica else stop
+            raise Refused(f"job {job.name} is still running on {', '.join(running)}. {remedy}")
         for presence in found.values():
             assert presence.departure
             self.journal.relay(presence.departure)
@@ -86,11 +88,20 @@ async def check_targets(
     if unknown := [uuid for uuid in gpu_map if uuid not in known]:
         raise Refused(f"--gpu-map names {', '.join(unknown)}, which none of the job's nodes had.")
     targets = {
-        node: Target(footprint=footprint, gpu_map=dict(gpu_map), replaces=replaces.get(node), trial=trial)
+        node: Target(
+            footprint=footprint,
+            gpu_map=dict(gpu_map),
+            replaces=replaces.get(node),
+            trial=trial,
+            replica=saga.attempt.replica,
+        )
         for node, footprint in zip(saga.keepers, footprints, strict=True)
     }
     checked = await saga.each(steps.CHECK_TARGET, targets)
     saga.attempt.limits.demand_encryption({target.host.node: target.encrypts for target in checked})
+    saved = footprints[0].replica
+    if replica := saga.attempt.replica or (saved.replica if saved else None):
+        _demand_apart(replica, footprints, checked, attended=bool(saga.operation.request.runs))
     unable = next((target for target in checked if target.cannot_translate), None)
     if unable and len(checked) > 1 and _strays(footprints, checked):
         raise Refused(
@@ -98,6 +109,35 @@ async def check_targets(
             f"fail: {unable.cannot_translate}. See docs/addresses.md, or set follow_addresses to false there."
         )
     return checked
+
+
+def _demand_apart(
+    replica: Replica, footprints: Sequence[Footprint], targets: Sequence[TargetChecked], *, attended: bool
+) -> None:
+    """A replica that cannot be kept from its original is not started."""
+    if old := next((target.host.node for target in targets if not target.replicates), None):
+        raise Refused(f"{old} runs a release that knows no replicas. Upgrade it, or choose another node.")
+    if footprints[0].files_only:
+        if replica.ports or (len(footprints) > 1 and not attended):
+            raise Refused(
+                "the checkpoint holds only files, so the replica's command would start afresh with the ports "
+                "and the node names of the original. Give it others, with `ranksnap run --from`."
+            )
+    elif plain := next((target for target in targets if not target.translates), None):
+        connections = sum(bool(s.peer) for s in footprints[0].sockets)
+        if replica.ports or len(footprints) > 1 or connections > len(outside_connections(footprints)[0]):
+            raise Refused(
+                f"the replica needs addresses and ports of its own, and cannot have them because "
+                f"{_why_not_translated(footprints, plain)}. See docs/replicas.md."
+            )
+
+
+def _why_not_translated(footprints: Sequence[Footprint], target: TargetChecked) -> str:
+    if not all(footprint.network for footprint in footprints):
+        return "an earlier release saved it"
+    if target.cannot_translate:
+        return f"on {target.host.node}, {target.cannot_translate}"
+    return f"{target.host.node} has follow_addresses off, or runs an earlier release"
 
 
 def _strays(footprints: Sequence[Footprint], targets: Sequence[TargetChecked]) -> bool:
@@ -110,13 +150,7 @@ def _strays(footprints: Sequence[Footprint], targets: Sequence[TargetChecked]) -
 def _warn_of_straying(operation: Operation, manifest: Manifest, targets: Sequence[TargetChecked]) -> None:
     footprints = [image.footprint for image in manifest.images]
     if _strays(footprints, targets):
-        target = next(target for target in targets if not target.translates)
-        if not all(footprint.network for footprint in footprints):
-            why = "an earlier release saved it"
-        elif target.cannot_translate:
-            why = f"on {target.host.node}, {target.cannot_translate}"
-        else:
-            why = f"{target.host.node} has follow_addresses off, or runs an earlier release"
+        why = _why_not_translated(footprints, next(target for target in targets if not target.translates))
         operation.journal.warn(
             f"the job's addresses have not followed it, because {why}. Its open connections work, but a new "
             "one to an address or a name that it remembers goes to the old node."
@@ -135,7 +169,7 @@ async def restore(
             operation.journal.flush()
             atlas = Atlas(members=tuple(node.relocation for node in prepared if node.relocation))
             revived = await saga.step(steps.RESTORE, atlas)
-            _record_copy(saga, manifest)
+            _record_copy(saga, manifest, prepared)
             await saga.step(steps.CONNECT, tables_of(revived))
             # No copy may run that the ledger does not know of.
             await workflow.wait_condition(lambda: operation.journal.written or operation.cancelled)
@@ -166,16 +200,24 @@ def _placements(saga: Saga, manifest: Manifest, checked: Sequence[TargetChecked]
     }
 
 
-def _record_copy(saga: Saga, manifest: Manifest) -> None:
+def _record_copy(saga: Saga, manifest: Manifest, prepared: Sequence[Prepared]) -> None:
     operation = saga.operation
-    asked = (*operation.request.runs, *operation.admission.job.members)
+    replica = operation.request.replica
+    asked = (*operation.request.runs, *(() if replica else operation.admission.job.members))
     periodic = next((member.periodic for member in asked if member.periodic), None)
     users = {run.node: run.user for run in operation.request.runs}
     members = tuple(
-        Member(node=node, keeper=keeper, user=users.get(node) or image.footprint.user, periodic=periodic)
-        for (node, keeper), image in zip(saga.keepers.items(), manifest.images, strict=True)
+        Member(
+            node=node,
+            keeper=keeper,
+            user=users.get(node) or image.footprint.user,
+            periodic=periodic,
+            ports=dict(own.ports),
+        )
+        for (node, keeper), image, own in zip(saga.keepers.items(), manifest.images, prepared, strict=True)
     )
-    operation.journal.add(JobRestored(checkpoint=manifest.id, members=members))
+    original = replica.source.job if replica else None
+    operation.journal.add(JobRestored(checkpoint=manifest.id, members=members, replica_of=original))
     operation.journal.flush()
 
 

@@ -1,4 +1,4 @@
-"""`run --restore`: each node learns whether there is a checkpoint to resume, and then all meet."""
+"""`run --restore` and `run --from`: each node learns whether there is a checkpoint, and then all meet."""
 
 from contextlib import suppress
 
@@ -6,7 +6,7 @@ from temporalio import workflow
 
 from ranksnap.activities.server import Server
 from ranksnap.model.errors import RanksnapError, Refused
-from ranksnap.model.operation import Checkpoint, OperationRequest
+from ranksnap.model.operation import OperationRequest
 from ranksnap.model.placement import pair_nodes
 from ranksnap.model.pod import inherits
 from ranksnap.model.triggers import Arrival, Choice, Gathered, Gathering
@@ -58,7 +58,7 @@ class GatherWorkflow:
             )
         self._closed = True
         try:
-            error = await nested.conduct(await self._request(gathering.checkpoint))
+            error = await nested.conduct(await self._request(gathering))
         except RanksnapError as refusal:
             error = str(refusal)
         return Gathered(keepers=tuple(one.member.keeper for one in self._arrivals.values()), error=error)
@@ -67,13 +67,15 @@ class GatherWorkflow:
         others = dict.fromkeys(node for arrival in self._arrivals.values() for node in arrival.others)
         return others | {node: arrival.index for node, arrival in self._arrivals.items()}
 
-    async def _request(self, checkpoint: Checkpoint) -> OperationRequest:
+    async def _request(self, gathering: Gathering) -> OperationRequest:
+        checkpoint, replica = gathering.checkpoint, gathering.replica
+        job, option = (gathering.job, "--from") if replica else (checkpoint.job, "--restore")
         places, runs = self._places(), tuple(arrival.member for arrival in self._arrivals.values())
         if self.missing():
             named = ", ".join(sorted(places)[:_MOST_NAMED]) + (", ..." if len(places) > _MOST_NAMED else "")
             raise Refused(
-                f"{len(places)} of the {self._size} nodes of job {checkpoint.job} came ({named}). "
-                "Start `ranksnap run --restore` on each, or give them longer with --wait."
+                f"{len(places)} of the {self._size} nodes of job {job} came ({named}). "
+                f"Start `ranksnap run {option}` on each, or give them longer with --wait."
             )
         manifest = await on_server(Server.read_manifest, checkpoint, _MANIFEST_TRIES)
         owner = manifest.images[0].footprint.user
@@ -82,12 +84,13 @@ class GatherWorkflow:
         return OperationRequest(
             id=nested.new_id(),
             kind="restore",
-            job=checkpoint.job,
+            job=job,
             actor=runs[0].user,
             checkpoint=checkpoint.id,
             node_map=pair_nodes({image.node: image.index for image in manifest.images}, places),
             trigger="restart",
             runs=runs,
+            replica=replica,
         )
 
 

@@ -6,7 +6,7 @@ from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from ranksnap.api import node_routes, recovery_routes, retention, routes, trial_routes
+from ranksnap.api import node_routes, recovery_routes, replica_routes, retention, routes, trial_routes
 from ranksnap.api.access import HEALTH, Gate
 from ranksnap.api.backend import Backend
 from ranksnap.api.problems import Problems
@@ -33,6 +33,7 @@ def create_app(backend: Backend) -> FastAPI:
     app.state.backend = backend
     for router in (
         routes.router,
+        replica_routes.router,
         retention.router,
         node_routes.router,
         recovery_routes.router,

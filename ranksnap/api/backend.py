@@ -35,6 +35,10 @@ _POLLS_PER_CHECK = 20
 _WITH_CRIU = (steps.DUMP.name, steps.REHEARSE.name, steps.RESTORE.name)
 
 
+def keyed_id(actor: str, job: str, key: str) -> str:
+    return f"op-{hashlib.sha256(json.dumps([actor, job, key]).encode()).hexdigest()[:16]}"
+
+
 @dataclass
 class Backend:
     settings: Settings
@@ -62,9 +66,8 @@ class Backend:
         self, kind: Kind, job: str, asked: dict[str, Any], actor: str, key: str | None
     ) -> Operation:
         """A key decides the id, and so the workflow's id: Temporal itself lets only one of them start."""
-        id = f"op-{hashlib.sha256(json.dumps([actor, job, key]).encode()).hexdigest()[:16]}"
         request = OperationRequest(
-            id=id if key else new_operation_id(),
+            id=keyed_id(actor, job, key) if key else new_operation_id(),
             kind=kind,
             job=job,
             actor=actor,
@@ -73,7 +76,7 @@ class Backend:
         )
         if key and (earlier := await self._recorded(request)):
             return earlier
-        subject = await self.ledger.job(job)
+        subject = await self.ledger.job(request.replica.source.job if request.replica else job)
         if kind in ("restore", "verify"):
             await self.ledger.checkpoint_for(subject, kind, request.checkpoint)
         await self.operations.start(request)

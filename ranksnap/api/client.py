@@ -77,6 +77,10 @@ class Client:
     ) -> LinkedOperation:
         return self._start(job, "restores", body, key)
 
+    def replicate(self, job: str, body: schemas.NewReplica, key: str | None = None) -> LinkedOperation:
+        """The operation is a restore of the new job."""
+        return self._start(job, "replicas", body, key)
+
     def verify_checkpoint(
         self, job: str, body: schemas.NewVerification | None = None, key: str | None = None
     ) -> LinkedOperation:

@@ -10,6 +10,7 @@ from ranksnap.model.ids import Name, OperationId
 from ranksnap.model.includes import Includes
 from ranksnap.model.operation import Operation
 from ranksnap.model.record import Record
+from ranksnap.model.replica import Ports
 from ranksnap.model.trial import GPU_MIB, MOST_NODES, GpuMib
 
 MAX_BODY_BYTES = 256 * 1024
@@ -43,6 +44,12 @@ class NewRestore(_Body):
 
 class NewVerification(NewRestore):
     """What a restore would be asked for."""
+
+
+class NewReplica(NewRestore):
+    name: Name
+    ports: Ports = Field(default_factory=dict)
+    shared: Includes = ()
 
 
 class NewMigration(_Body):

@@ -20,6 +20,7 @@ EXAMPLES = {
         "ranksnap run --job train --detach -- python train.py",
         "ranksnap run --job train --nodes 2 --include ./out -- torchrun train.py",
         "ranksnap run --job train --restore --checkpoint-on TERM --every 30m -- python train.py",
+        "ranksnap run --job serve-2 --from serve -- python serve.py",
     ),
     "mpirun": ("ranksnap mpirun --job solve -- --host n1,n2 -np 2 ./solver",),
     "checkpoint": (
@@ -29,7 +30,11 @@ EXAMPLES = {
         "ranksnap checkpoint train --include /scratch/train",
         "ranksnap checkpoint train --files-only",
     ),
-    "restore": ("ranksnap restore train", f"ranksnap restore {_ID} --map n1=n3,n2=n4"),
+    "restore": (
+        "ranksnap restore train",
+        f"ranksnap restore {_ID} --map n1=n3,n2=n4",
+        "ranksnap restore serve --as serve-2 --port 8000=8002",
+    ),
     "verify": ("ranksnap verify train", f"ranksnap verify {_ID} --map n1=n3,n2=n4"),
     "migrate": ("ranksnap migrate train --map n1=n3",),
     "cancel": (f"ranksnap cancel {_ID}",),

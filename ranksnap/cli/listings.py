@@ -132,7 +132,8 @@ def _summary(body: ev.EventBody) -> str:
         case ev.RetentionSet():
             return report.rules(body.policy) if body.policy else "follow the default"
         case ev.JobRestored():
-            return f"{body.checkpoint} on {', '.join(member.node for member in body.members)}"
+            original = f", as a replica of {body.replica_of}" if body.replica_of else ""
+            return f"{body.checkpoint} on {', '.join(member.node for member in body.members)}{original}"
         case ev.BandwidthMeasured():
             return f"{report.rates(body.bandwidth)}: {body.bandwidth.verdict}"
         case ev.OperationFinished():
@@ -161,6 +162,11 @@ def _rollback(operation: Operation) -> Row:
     return operation.requested, operation.job, operation.id, operation.kind, *where, operation.error
 
 
+def _descent(link: Descent) -> Row:
+    kind = f"replica of {link.replica_of}" if link.replica_of else link.kind
+    return link.time, kind, link.operation, link.parent, link.actor, " ".join(link.nodes)
+
+
 def _bandwidth(operation: Operation) -> Row:
     measured = operation.bandwidth
     before, after = (None if rate is None else rate / 2**20 for rate in (measured.before, measured.after))
@@ -177,7 +183,7 @@ LOCKS = _Listing[GpuLock](
 )
 LINEAGE = _Listing[Descent](
     ("time", "kind", "operation", "parent", "actor", "nodes"),
-    lambda d: (d.time, d.kind, d.operation, d.parent, d.actor, " ".join(d.nodes)),
+    _descent,
 )
 ROLLBACKS = _Listing[Operation](("requested", "job", "operation", "kind", "step", "node", "error"), _rollback)
 BANDWIDTH = _Listing[Operation](

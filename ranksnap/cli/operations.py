@@ -7,7 +7,8 @@ import typer
 from ranksnap.cli import options
 from ranksnap.cli.options import AsJson, JobName
 from ranksnap.cli.session import session
-from ranksnap.model.names import is_operation_id
+from ranksnap.model.errors import BadUsage
+from ranksnap.model.names import check_name, is_operation_id
 
 if TYPE_CHECKING:
     from ranksnap.api.client import Client
@@ -67,14 +68,26 @@ def restore(
     gpu_map: _GpuMap = None,
     key: _Key = None,
     as_json: AsJson = False,
+    name: Annotated[
+        str | None, typer.Option("--as", metavar="NAME", help="Start a replica: a new job, beside the old.")
+    ] = None,
+    port: options.Ports = None,
+    share: options.Shared = None,
 ) -> None:
-    """Bring a job back from a checkpoint. A job's name means its newest."""
-    from ranksnap.api.schemas import NewRestore
+    """Bring a job back from a checkpoint, or start a replica of it. A job's name means its newest."""
+    from ranksnap.api.schemas import NewReplica, NewRestore
     from ranksnap.cli.waiting import see_through
 
+    if name is None and (port or share):
+        raise BadUsage("--port and --share are for a replica. Name it with --as.")
     with session() as api:
         job, body = _placed(api, NewRestore, subject, node_map, gpu_map)
-        operation = see_through(api, lambda: api.restore(job, body, key), as_json)
+        if name is None:
+            operation = see_through(api, lambda: api.restore(job, body, key), as_json)
+        else:
+            terms = {"ports": options.ports(port), "shared": options.paths(share, "--share")}
+            replica = NewReplica.model_validate(dict(body) | terms | {"name": check_name(name, "job name")})
+            operation = see_through(api, lambda: api.replicate(job, replica, key), as_json)
     raise typer.Exit(_EXIT_CODES[operation.state])
 
 

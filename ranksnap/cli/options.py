@@ -12,6 +12,14 @@ from ranksnap.model.errors import BadUsage
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 JobName = Annotated[str, typer.Argument(metavar="JOB")]
+Ports = Annotated[
+    list[str] | None,
+    typer.Option("--port", metavar="OLD=NEW,...", help="Where the replica is to have a port of the job's."),
+]
+Shared = Annotated[
+    list[str] | None,
+    typer.Option("--share", metavar="PATH", help="Let the replica write the original's own. Repeatable."),
+]
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _NUMBER = r"[0-9]{1,9}(?:\.[0-9]{1,9})?|\.[0-9]{1,9}"
@@ -51,6 +59,14 @@ def pairs(texts: list[str] | None, option: str) -> dict[str, str]:
         if old in found or new in found.values():
             raise BadUsage(f"{option} names {(old if old in found else new)[:40]!r} twice on one side")
         found[old] = new
+    return found
+
+
+def ports(texts: list[str] | None) -> dict[str, str]:
+    found = pairs(texts, "--port")
+    for text in (*found, *found.values()):
+        if not (re.fullmatch(r"[1-9][0-9]{0,4}", text) and int(text) < 1 << 16):
+            raise BadUsage(f"--port needs numbers from 1 to 65535, such as 8000=8001, not {text[:40]!r}")
     return found
 
 

@@ -107,6 +107,10 @@ def _bandwidth(operation: Operation) -> Iterator[Row]:
 
 def print_job(job: Job) -> None:
     print(plain(f"job {job.name}: {job.state}, {len(job.live)} of {job.size} nodes live"))
-    rows = ((m.node, m.user or None, m.left or "live", m.exit_code) for m in job.members)
+    rows = ((m.node, m.user or None, m.left or "live", m.exit_code) for m in job.members if m.node)
     Table(("NODE", "USER", "STATE", "EXIT CODE"), indent="  ").print(rows)
     Table().print([("operation:", job.operation), ("checkpoint:", job.checkpoint), ("changed:", job.updated)])
+    if job.source:
+        ports = ((m.node, ", ".join(f"{old} is {new}" for old, new in m.ports.items())) for m in job.live)
+        origin = ("replica of:", f"{job.source.job}, from {job.source.checkpoint}")
+        Table().print([origin, *((f"ports on {node}:", listed) for node, listed in ports if listed)])

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from ranksnap.cli import scheduler, triggers
+from ranksnap.cli import options, scheduler, triggers
 from ranksnap.cli.attendant import Attendant, attend_in_background
 from ranksnap.cli.options import AsJson
 from ranksnap.model.errors import BadUsage
@@ -46,12 +46,16 @@ def run(
     keep: triggers.Keep = None,
     detach: Detach = False,
     as_json: AsJson = False,
+    source: triggers.From = None,
+    port: options.Ports = None,
+    share: options.Shared = None,
 ) -> None:
     """Start a command as this node's part of a job that can be checkpointed.
 
     Exits with the command's code, or with 75 when the job was checkpointed and stopped.
     """
-    asked = triggers.read(restore, wait, checkpoint_on, every, keep, detach=detach)
+    pattern = triggers.read_pattern(source, port, share)
+    asked = triggers.read(restore, wait, checkpoint_on, every, keep, detach=detach, pattern=pattern)
     name, size, index = scheduler.place(job, nodes, node_index)
     finish(name, launch(name, size, command, include or (), detach=detach, index=index, asked=asked), as_json)
 
@@ -95,6 +99,8 @@ def launch(
         "restore_wait": asked.restore_wait,
         "periodic": {"seconds": asked.every, "keep": asked.keep} if asked.every else None,
     }
+    if asked.pattern:
+        request |= {"pattern": asked.pattern, "resumes": asked.resumes}
     if not node and (notice := hidden.notice()):
         print(f"ranksnap: {notice}", file=sys.stderr)
     if detach and asked.restore_wait:

@@ -5,9 +5,12 @@ from typing import Annotated, NamedTuple
 
 import typer
 
+from ranksnap.cli import options
 from ranksnap.cli.attendant import FORWARDED
 from ranksnap.cli.options import seconds
 from ranksnap.model.errors import BadUsage
+from ranksnap.model.names import check_name, is_operation_id
+from ranksnap.node.state.run_protocol import PatternRequest
 
 _WAIT_SECONDS = 300.0
 _DAY = 86_400
@@ -15,9 +18,13 @@ _DAY = 86_400
 Restore = Annotated[
     bool, typer.Option("--restore", help="Resume the job's newest checkpoint, or start afresh with none.")
 ]
+From = Annotated[
+    str | None,
+    typer.Option("--from", metavar="JOB|CHECKPOINT", help="Start as a replica of that, or afresh with none."),
+]
 Wait = Annotated[
     str | None,
-    typer.Option("--wait", metavar="TIME", help="How long --restore waits for the other nodes: 5m."),
+    typer.Option("--wait", metavar="TIME", help="How long --restore or --from waits for others: 5m."),
 ]
 CheckpointOn = Annotated[
     list[str] | None,
@@ -35,6 +42,8 @@ class Triggers(NamedTuple):
     signals: frozenset[int] = frozenset()
     every: int | None = None
     keep: int | None = None
+    pattern: PatternRequest | None = None
+    resumes: bool = True
 
 
 NONE = Triggers()
@@ -48,9 +57,10 @@ def read(
     keep: int | None,
     *,
     detach: bool,
+    pattern: PatternRequest | None = None,
 ) -> Triggers:
-    if wait is not None and not restore:
-        raise BadUsage("--wait is for --restore.")
+    if wait is not None and not (restore or pattern):
+        raise BadUsage("--wait is for --restore or --from.")
     if keep and every is None:
         raise BadUsage("--keep is for --every.")
     if on and detach:
@@ -62,7 +72,19 @@ def read(
     if interval and not 1 <= interval <= 365 * _DAY:
         raise BadUsage("--every must be from 1s to 365d.")
     signals = frozenset(_signal(word) for text in on or () for word in text.split(","))
-    return Triggers(patience if restore else None, signals, round(interval) if interval else None, keep)
+    waits, period = restore or pattern, round(interval) if interval else None
+    return Triggers(patience if waits else None, signals, period, keep, pattern, restore)
+
+
+def read_pattern(
+    source: str | None, ports: list[str] | None, shared: list[str] | None
+) -> PatternRequest | None:
+    if source is None:
+        if ports or shared:
+            raise BadUsage("--port and --share are for --from.")
+        return None
+    name = source if is_operation_id(source) else check_name(source, "job or checkpoint for --from")
+    return {"name": name, "ports": options.ports(ports), "shared": options.paths(shared, "--share")}
 
 
 def _signal(text: str) -> signal.Signals:

@@ -77,7 +77,8 @@ class Audit:
                     parent = body.checkpoint.id
                 case JobRestored():
                     nodes = tuple(member.node for member in body.members)
-                    links.append(link(kind="restore", parent=(parent := body.checkpoint), nodes=nodes))
+                    parent = body.checkpoint
+                    links.append(link(kind="restore", parent=parent, nodes=nodes, replica_of=body.replica_of))
         return links
 
     async def ever_committed(self, checkpoints: Collection[str]) -> set[str]:

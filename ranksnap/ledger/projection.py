@@ -13,6 +13,7 @@ from ranksnap.model.access import Token
 from ranksnap.model.job import Departure, Job, Member
 from ranksnap.model.operation import Kind, Operation, OperationRequest
 from ranksnap.model.places import machine_of
+from ranksnap.model.replica import Source
 from ranksnap.model.retention import Pin, Policy, StoredCheckpoint
 
 Fact = ev.NewEvent | ev.Event
@@ -57,6 +58,8 @@ class Projection:
     tokens: dict[str, tuple[Token, str]] = field(default_factory=dict)
     policies: dict[str, Policy] = field(default_factory=dict)
     """By stream."""
+    replicas: list[Job] = field(default_factory=list)
+    """The live ones of these checkpoints. They are other streams', so they are only read."""
 
     def policy(self, job: str) -> Policy:
         return self.policies.get(job) or self.policies.get(ev.ACCESS_STREAM) or Policy()
@@ -70,7 +73,12 @@ class Projection:
         return next((t for t in self._open(job) if (t.request.kind == "verify") == (kind == "verify")), None)
 
     def user_of(self, job: str, checkpoint: str) -> Operation | None:
-        return next((t.operation for t in self._open(job) if t.needs(checkpoint)), None)
+        replicating = (t for t in self.operations.values() if t.open and t.request.replica)
+        return next((t.operation for t in (*self._open(job), *replicating) if t.needs(checkpoint)), None)
+
+    def replicated(self) -> dict[str, str]:
+        """The checkpoints that a live replica could only be started again from, each with such a replica."""
+        return {job.source.checkpoint: job.name for job in self.replicas if job.source and not job.checkpoint}
 
     def newest_first(self, job: str) -> list[StoredCheckpoint]:
         """A checkpoint that was found in the store may be older than those recorded before it."""
@@ -129,6 +137,7 @@ class Projection:
                 state="running",
                 requested=event.time,
                 checkpoint=request.checkpoint or newest,
+                replica_of=request.replica.source.job if request.replica else None,
             )
             self.operations[request.id] = Tracked(operation, request, not self.rival(event.job, request.kind))
         if (tracked := self._tracked(event)) is None:
@@ -161,11 +170,16 @@ class Projection:
                 change = {"members": (*job.members, body.member)}
             case ev.NodeJoined():
                 job = job or blank
-                change = {"members": (body.member,), "earlier": (), "size": body.size}
+                change = {"members": (body.member,), "earlier": (), "size": body.size, "source": None}
             case ev.JobRestored():
                 job = job or blank
                 change = {"members": body.members, "earlier": job.earlier + job.members}
                 change["size"] = len(body.members)
+                if body.replica_of:
+                    change |= {
+                        "earlier": (),
+                        "source": Source(job=body.replica_of, checkpoint=body.checkpoint),
+                    }
             case ev.NodeLeft():
                 self.departures[event.job, term(body.keeper)] = body
             case ev.CheckpointCommitted():
@@ -179,6 +193,10 @@ class Projection:
             case ev.CheckpointRemoved():
                 self.checkpoints.pop(body.checkpoint, None)
                 change = {"checkpoint": next((c.id for c in self.newest_first(event.job)), None)}
+            case ev.OperationRequested() if body.request.replica and not job:
+                # So that the name, and with it the operation, is its owner's from the start.
+                job, owner = blank, body.request.replica.owner
+                change = {"members": (Member(node="", keeper="", user=owner, left="stopped"),)}
             case ev.OperationRequested() | ev.OperationFinished():
                 pass
             case _:

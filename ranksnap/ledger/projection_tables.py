@@ -64,13 +64,19 @@ async def _add_holdings(connection: AsyncConnection, state: Projection, jobs: se
         state.checkpoints[row["id"]] = StoredCheckpoint.model_validate_json(row["document"])
     for row in await _rows(connection, tables.policies, job={*jobs, ev.ACCESS_STREAM}):
         state.policies[row["job"]] = Policy.model_validate_json(row["document"])
+    named = tables.subjects.c
+    query = select(named.job).where(named.kind == "checkpoint", _among(named.value, state.checkpoints))
+    if others := set(await connection.scalars(query.distinct())) - jobs:
+        state.operations = await _operations(connection, others, ids=set()) | state.operations
+        found = await _rows(connection, tables.jobs, job=others)
+        state.replicas = [job for row in found if (job := Job.model_validate_json(row["document"])).live]
 
 
 async def load_holdings(connection: AsyncConnection, job: str) -> Projection:
     """A job's checkpoints, the policies that can apply to it, and its operations in progress."""
     state = Projection()
-    await _add_holdings(connection, state, {job})
     state.operations = await _operations(connection, {job}, ids=set())
+    await _add_holdings(connection, state, {job})
     return state
 
 

@@ -29,12 +29,14 @@ _MORE_THAN_THE_LAST = text("""
         )
     ORDER BY job
 """).bindparams(default=ev.ACCESS_STREAM)
-# Nodes join only when a job starts afresh, never when it is restored.
+# Nodes join only when a job starts afresh, never when it is restored. A replica starts with a restore.
 _PERIODIC_SINCE_START = text("""
     SELECT id FROM checkpoints JOIN operations USING (id)
     WHERE checkpoints.job = :job AND request::jsonb ->> 'trigger' = 'schedule'
         AND checkpoints.position > (
-            SELECT max(position) FROM events WHERE stream = :job AND type = 'node_joined'
+            SELECT max(position) FROM events WHERE stream = :job AND CASE type
+                WHEN 'job_restored' THEN body::jsonb ->> 'replica_of' IS NOT NULL ELSE type = 'node_joined'
+            END
         )
 """)
 
@@ -104,7 +106,7 @@ class Retention:
                 covered = set(await connection.scalars(_PERIODIC_SINCE_START, {"job": term(job)}))
         newest_first = state.newest_first(job)
         in_use = {checkpoint for checkpoint in covered if state.user_of(job, checkpoint)}
-        found = fates(newest_first, policy, covered, in_use, datetime.now(UTC))
+        found = fates(newest_first, policy, covered, in_use, datetime.now(UTC), state.replicated())
         return Plan(job=job, policy=policy, fates=tuple(found)), newest_first
 
     async def expire(self, expiry: Expiry) -> None:

@@ -88,5 +88,9 @@ def checkpoint_is_unused(state: Projection, event: NewEvent) -> None:
             f"checkpoint {checkpoint} may be in use by {other.kind} {other.id}. "
             "Remove it when that has ended."
         )
+    if event.body.policy and (replica := state.replicated().get(checkpoint)):
+        raise Refused(
+            f"checkpoint {checkpoint} is all that job {replica}, its replica, could start again from."
+        )
     if event.body.policy and checkpoint == last_rehearsed(state.newest_first(event.job)):
         raise Refused(f"checkpoint {checkpoint} is the last of job {event.job} that was rehearsed.")

@@ -6,7 +6,7 @@ from ranksnap.ledger import log, projection_tables
 from ranksnap.ledger.database import Database
 from ranksnap.ledger.projection import Projection
 from ranksnap.ledger.storable import storable
-from ranksnap.model.events import NewEvent
+from ranksnap.model.events import NewEvent, OperationRequested
 from ranksnap.model.operation import Operation
 
 Rule = Callable[[Projection, NewEvent], NewEvent | None]
@@ -25,7 +25,7 @@ class Writer:
         """Append what is new, and update the projections, in one transaction."""
         events = [storable(event) for event in events]
         async with self._database.transaction() as connection:
-            await log.lock_streams(connection, (event.job for event in events))
+            await log.lock_streams(connection, (stream for event in events for stream in _streams(event)))
             seen = await log.known_keys(connection, [event.key for event in events])
             state = await projection_tables.load(connection, events)
             new = []
@@ -44,3 +44,9 @@ class Writer:
                 tracked = state.operations.get(event.operation or "")
                 self._listener(event, tracked.operation if tracked else None)
         return state
+
+
+def _streams(event: NewEvent) -> list[str]:
+    """A replica's request takes turns with the removal of its checkpoint, so one of them sees the other."""
+    replica = event.body.request.replica if isinstance(event.body, OperationRequested) else None
+    return [event.job, *([replica.source.job] if replica else ())]

@@ -7,6 +7,7 @@ from ranksnap.model.job import Job
 from ranksnap.model.operation import Checkpoint
 from ranksnap.model.record import Record
 from ranksnap.model.release import Release
+from ranksnap.model.replica import Replica
 from ranksnap.model.wording import first_few
 
 
@@ -62,6 +63,8 @@ class Attempt(Record):
     limits: Limits
     max_pause_seconds: float | None = None
     files_only: bool = False
+    replica: Replica | None = None
+    """Set for the restore that makes a replica."""
     includes: tuple[str, ...] = ()
     """What `checkpoint --include` adds to the paths that the job was started with."""
     part: str = ""

@@ -62,6 +62,8 @@ class Descent(Record):
     """The checkpoint that was restored; or the last one in the past of the copy that was saved."""
     actor: str
     nodes: tuple[str, ...]
+    replica_of: str | None = None
+    """For the restore with which a replica began: the job that `parent` belongs to."""
 
 
 class Verification(Record):

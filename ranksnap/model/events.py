@@ -113,6 +113,8 @@ class JobRestored(Record):
     type: Literal["job_restored"] = "job_restored"
     checkpoint: str
     members: tuple[Member, ...]
+    replica_of: str | None = None
+    """The job whose checkpoint it is, if this job begins here, as a replica."""
 
 
 class BandwidthMeasured(Record):

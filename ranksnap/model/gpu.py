@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Literal
 
 from ranksnap.model.errors import Refused
@@ -140,6 +141,22 @@ def plan_devices(saved: GpuUse, here: GpuUse, asked: Mapping[str, str]) -> dict[
             f"{DRIVER_FLOORS['GPU remapping']} or later. Restore on the node and the GPUs that the job ran on"
         )
     return {gpu.uuid: pairs[gpu.uuid] for gpu in saved.gpus}
+
+
+def plan_replica(saved: GpuUse, here: GpuUse, asked: Mapping[str, str]) -> dict[str, str]:
+    """As `plan_devices`, but onto idle GPUs if there are enough: the job's own have its original on them."""
+    if here.grant and not any(gpu.uuid in asked for gpu in saved.gpus):
+        idle = tuple(uuid for uuid in here.grant.granted if uuid not in here.grant.used)
+        with suppress(Refused):
+            return plan_devices(saved, here.replace(grant=here.grant.replace(granted=idle)), {})
+    return plan_devices(saved, here, asked)
+
+
+def sharing(saved: GpuUse, here: GpuUse, device_map: Mapping[str, str]) -> Iterator[str]:
+    if saved.ranks and saved.grant and here.grant:
+        taken = (device_map.get(uuid, uuid) for uuid in saved.grant.used)
+        if busy := [uuid for uuid in taken if uuid in here.grant.used]:
+            yield f"the replica shares {', '.join(busy)} with what already runs there"
 
 
 def plan_unused(old: Grant, new: Grant) -> dict[str, str]:

@@ -7,6 +7,7 @@ from ranksnap.model.gpu import GpuUse
 from ranksnap.model.pod import PodUse
 from ranksnap.model.rdma import RdmaDevice, RdmaUse
 from ranksnap.model.record import Record
+from ranksnap.model.replica import Apart
 from ranksnap.model.whereabouts import HostNames, NetworkUse
 
 
@@ -129,6 +130,7 @@ class Footprint(Record):
     """Its name, by which its temporary files are known."""
     network: NetworkUse | None = None
     """None where the job's keeper is of a release that did not record it."""
+    replica: Apart | None = None
     own_network: bool = False
     """It had a network namespace of its own, whose addresses and names are those in `host`."""
     pod: PodUse | None = None

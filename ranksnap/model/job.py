@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from ranksnap.model.record import Record
+from ranksnap.model.replica import Source
 
 Departure = Literal["exited", "stopped", "killed", "lost"]
 """Why a job left a node. `stopped` means checkpointed first; `lost`, that its keeper or node is gone."""
@@ -29,6 +30,8 @@ class Member(Record):
     left: Departure | None = None
     exit_code: int | None = None
     periodic: Periodic | None = None
+    ports: dict[str, int] = Field(default_factory=dict)
+    """For a replica: where its ports are on the node, such as {"8000": 41234, "53/udp": 53}."""
 
 
 class Job(Record):
@@ -45,6 +48,8 @@ class Job(Record):
     checkpoint: str | None = None
     """The newest checkpoint that still exists."""
     updated: datetime
+    source: Source | None = None
+    """For a replica: what it began as a copy of."""
 
     @property
     def live(self) -> tuple[Member, ...]:

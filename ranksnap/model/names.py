@@ -27,3 +27,8 @@ def check_name(name: str, what: str = "name") -> str:
     if is_operation_id(name):
         raise BadUsage(f"{shown} is not a valid {what}: it looks like the id of an operation")
     return name
+
+
+def short(job: str) -> str:
+    """What its owner calls it."""
+    return job.partition("@")[0]

@@ -10,6 +10,7 @@ from ranksnap.model.ids import Name, OperationId, Place
 from ranksnap.model.includes import Includes
 from ranksnap.model.job import Member
 from ranksnap.model.record import Record
+from ranksnap.model.replica import Replica
 
 Kind = Literal["checkpoint", "restore", "migrate", "kill", "verify"]
 
@@ -43,6 +44,8 @@ class OperationRequest(Record):
     """Set where `ranksnap run` asked for it. The actor is then the job's user."""
     runs: tuple[Member, ...] = ()
     """For a restart: the `run` processes that wait to take the job over."""
+    replica: Replica | None = None
+    """For a restore: the checkpoint is another job's, and this job is to begin as a copy of it."""
 
     @model_validator(mode="after")
     def _fits_its_kind(self) -> Self:
@@ -50,6 +53,8 @@ class OperationRequest(Record):
             raise ValueError("files_only is for a checkpoint")
         if self.includes and self.kind not in ("checkpoint", "migrate"):
             raise ValueError("includes are for a checkpoint or a migration")
+        if self.replica and (self.kind, self.checkpoint) != ("restore", self.replica.source.checkpoint):
+            raise ValueError("a replica is made by a restore of its source's checkpoint")
         return self
 
 
@@ -82,6 +87,8 @@ class Operation(Record):
     error: str | None = None
     warnings: tuple[str, ...] = ()
     bandwidth: Bandwidth = Field(default_factory=Bandwidth)
+    replica_of: str | None = None
+    """For a restore that makes a replica: the job whose checkpoint it is."""
 
 
 class Checkpoint(Record):

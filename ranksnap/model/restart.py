@@ -8,6 +8,7 @@ from ranksnap.model.errors import NotFound, Refused
 from ranksnap.model.job import Job
 from ranksnap.model.operation import Checkpoint, Kind
 from ranksnap.model.pod import inherits
+from ranksnap.model.replica import Replica, Source, Terms
 from ranksnap.model.triggers import Arrival, Choice
 
 
@@ -24,6 +25,12 @@ def owned(job: Job, checkpoint: Checkpoint) -> Checkpoint:
     if checkpoint.job != job.name:
         raise NotFound(f"checkpoint {checkpoint.id} belongs to job {checkpoint.job}, not to {job.name}.")
     return checkpoint
+
+
+def demand_name(job: Job, owner: str) -> None:
+    """For a replica, which takes the name over."""
+    if job.members and (job.live or job.checkpoint) and not inherits(owner, job.members[0].user, job.name):
+        raise Refused(f"job {job.name} is another user's. Choose another name for the replica.")
 
 
 def by_state(arrival: Arrival, job: Job) -> Choice | None:
@@ -43,7 +50,7 @@ def by_state(arrival: Arrival, job: Job) -> Choice | None:
 def by_past(arrival: Arrival, job: Job, lineage: Sequence[Descent], existing: Iterable[Checkpoint]) -> Choice:
     """Resumes the last checkpoint that the job took or was restored from since it was started."""
     by_id: dict[str | None, Checkpoint] = {checkpoint.id: checkpoint for checkpoint in existing}
-    since_start = takewhile(lambda link: link.kind != "start", reversed(lineage))
+    since_start = takewhile(lambda link: link.kind != "start" and not link.replica_of, reversed(lineage))
     ids = (link.operation if link.kind == "checkpoint" else link.parent for link in since_start)
     checkpoint = next((by_id[id] for id in ids if id in by_id), None)
     if job.finished or not checkpoint:
@@ -52,9 +59,24 @@ def by_past(arrival: Arrival, job: Job, lineage: Sequence[Descent], existing: It
             note=f"job {job.name} has {since} since checkpoint {job.checkpoint}, so it starts afresh. "
             f"`ranksnap restore {job.checkpoint}` would go back to that."
         )
+    _demand_size(arrival, checkpoint, "--restore")
+    return Choice(checkpoint=checkpoint)
+
+
+def as_replica(arrival: Arrival, terms: Terms, source: Job, checkpoint: Checkpoint) -> Choice:
+    """`source` is the checkpoint's job. The gathering checks the owner again, against the manifest."""
+    user = arrival.member.user
+    if not (source.members and inherits(user, source.members[0].user, source.name)):
+        raise Refused(f"checkpoint {checkpoint.id} is not yours. --from takes only those of {user}.")
+    _demand_size(arrival, checkpoint, "--from")
+    origin = Source(job=source.name, checkpoint=checkpoint.id)
+    replica = Replica(source=origin, owner=user, ports=terms.ports, shared=terms.shared)
+    return Choice(checkpoint=checkpoint, replica=replica)
+
+
+def _demand_size(arrival: Arrival, checkpoint: Checkpoint, option: str) -> None:
     if len(checkpoint.nodes) != arrival.size:
         raise Refused(
-            f"checkpoint {checkpoint.id} of job {job.name} has {len(checkpoint.nodes)} nodes, not "
-            f"{arrival.size}. Give it as many, or leave out --restore to start afresh."
+            f"checkpoint {checkpoint.id} of job {checkpoint.job} has {len(checkpoint.nodes)} nodes, not "
+            f"{arrival.size}. Give it as many, or leave out {option} to start afresh."
         )
-    return Choice(checkpoint=checkpoint)

@@ -18,6 +18,7 @@ KeepSeconds = Annotated[float, Field(gt=0, le=MAX_KEEP_SECONDS, allow_inf_nan=Fa
 Reason = Literal[
     "pinned",
     "in use",
+    "has replicas",
     "no policy",
     "newest",
     "recent",
@@ -145,6 +146,7 @@ def fates(
     covered: Container[str],
     in_use: Container[str],
     now: datetime,
+    replicated: Container[str] = (),
 ) -> list[Fate]:
     """`checkpoints` are one job's, newest first. The policy counts and removes only the `covered`.
 
@@ -164,6 +166,8 @@ def fates(
             return "recent"
         if checkpoint.id == proven:
             return "last rehearsed"
+        if checkpoint.id in replicated:
+            return "has replicas"
         return "in use" if checkpoint.id in in_use else None
 
     return [

@@ -4,6 +4,7 @@ The activities, the agent's and the keeper's dispatch, and the workflows' undos 
 The order of the steps is the workflows' business.
 """
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from ranksnap.model.bandwidth import ProbeAddress, Samples
@@ -13,6 +14,7 @@ from ranksnap.model.host import Footprint, Host, TcpSocket
 from ranksnap.model.manifest import NodeImage, Tree
 from ranksnap.model.rdma import DrainReport, IdTable
 from ranksnap.model.record import Record
+from ranksnap.model.replica import Replica
 from ranksnap.model.step import Entry, Step
 from ranksnap.model.whereabouts import Relocation
 
@@ -106,6 +108,8 @@ class Target(Record):
     """In a migration: the job's keeper on this node, whose ports will be free by then."""
     trial: bool = False
     """For a verify: the job may run on this node, and is then taken to be gone before a restore."""
+    replica: Replica | None = None
+    """As in the attempt."""
 
 
 class TargetChecked(Done):
@@ -117,6 +121,8 @@ class TargetChecked(Done):
     """Why it cannot, unless its operator has turned that off, or its release lacks it."""
     encrypts: bool = False
     """The node's agent can use an encrypted store."""
+    replicates: bool = False
+    """The node's release keeps a replica apart. An earlier one would put it in the place of its original."""
 
 
 class Placement(Record):
@@ -143,6 +149,8 @@ class Placement(Record):
 class Prepared(Done):
     relocation: Relocation | None = None
     """With the ports that the job gets on this node."""
+    ports: Mapping[str, int] = {}
+    """For a replica's `Member`."""
 
 
 class Atlas(Record):

@@ -3,6 +3,7 @@
 from ranksnap.model.job import Member
 from ranksnap.model.operation import Checkpoint
 from ranksnap.model.record import Record
+from ranksnap.model.replica import Pattern, Replica
 
 
 class Arrival(Record):
@@ -14,6 +15,9 @@ class Arrival(Record):
     index: int | None = None
     others: tuple[str, ...] = ()
     """For `mpirun`: the job's other nodes, on which no `run` waits."""
+    pattern: Pattern | None = None
+    resumes: bool = True
+    """False for `--from` without `--restore`: the job's own checkpoints do not count."""
 
 
 class Choice(Record):
@@ -25,11 +29,16 @@ class Choice(Record):
     """The obstacle is an operation, which ends by itself."""
     note: str | None = None
     """Why it starts afresh, though there is a checkpoint under its name."""
+    replica: Replica | None = None
+    """Set if the job is to become a replica of the checkpoint."""
 
 
 class Gathering(Record):
     checkpoint: Checkpoint
     wait_seconds: float
+    replica: Replica | None = None
+    job: str = ""
+    """The replica's name."""
 
 
 class Gathered(Record):

@@ -61,6 +61,9 @@ class TemporalUplink:
 
     async def gather(self, gathering: Gathering, arrival: Arrival, early: Callable[[int], None]) -> Gathered:
         name = f"{arrival.job}/{gathering.checkpoint.id}/gather"
+        if gathering.replica:
+            # The first node's checkpoint stands, though its job takes a newer one before the last has come.
+            name = f"{gathering.job}/from/{gathering.replica.owner}/{gathering.checkpoint.job}/gather"
         try:
             signal = {"start_signal": "arrive", "start_signal_args": [arrival]}
             handle = await self._start(GatherWorkflow.run, gathering, name, **signal)

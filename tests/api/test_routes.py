@@ -42,6 +42,7 @@ PROMISED = {
         "GET /v1/jobs/{job}/logs",
         "POST /v1/jobs/{job}/checkpoints",
         "POST /v1/jobs/{job}/restores",
+        "POST /v1/jobs/{job}/replicas",
         "POST /v1/jobs/{job}/verifications",
         "POST /v1/jobs/{job}/migrations",
         "POST /v1/jobs/{job}/kills",

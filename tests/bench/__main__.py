@@ -14,6 +14,7 @@ from tests.bench.gpu_pause import ROWS
 BENCHES = {
     "gpu": "gpu_pause",
     "gate": "gpu_gate",
+    "replicas": "first_token",
     "cpu": "cpu_pause",
     "forked": "forked_dump",
     "rehearsal": "rehearsal",

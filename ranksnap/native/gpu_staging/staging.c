@@ -20,6 +20,7 @@
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -129,7 +130,8 @@ static int connect_to_keeper(const char *name)
 	memcpy(address.sun_path + 1, name, length);
 	close_once(&keeper);
 	keeper = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-	return connect(keeper, (void *)&address, offsetof(struct sockaddr_un, sun_path) + 1 + length) ? errno : 0;
+	/* Not through the C library: in a replica, that would lead to a name of the replica's own. */
+	return syscall(SYS_connect, keeper, &address, offsetof(struct sockaddr_un, sun_path) + 1 + length) ? errno : 0;
 }
 
 static int receive_file(void)

@@ -3,6 +3,8 @@
  * itself is made again too, on a port of its own, because it is what tells one end that the other
  * has disconnected or died.
  */
+#include <limits.h>
+#include <stdio.h>
 #include <unistd.h>
 
 #include "cm.h"
@@ -119,12 +121,24 @@ static bool went_well(int error, const struct cm_id *id, struct control_text *wh
 	return !error;
 }
 
+/* A replica may be beside its original, so none of its ports is sure to be free. */
+static bool is_replica(void)
+{
+	char path[PATH_MAX];
+
+	snprintf(path, sizeof(path), "%s/replica.json", control_folder() ?: "");
+	return !access(path, F_OK);
+}
+
 bool cm_rebuild(struct control_text *why)
 {
+	const bool ports_may_change = is_replica();
+
 	FOR_EACH_CM_ID(id)
 		if (is_placeholder(id->channel->events.source)) {
 			id->real = NO_ID;
 			id->repair = CM_REMADE;
+			id->numbered &= !ports_may_change;
 		}
 	FOR_EACH_CM_CHANNEL(channel) {
 		const int source = channel->events.source;

@@ -10,14 +10,15 @@ from pathlib import Path
 
 from ranksnap import paths
 from ranksnap.model.errors import Refused
-from ranksnap.model.gpu import GpuUse, cautions, plan_devices
-from ranksnap.model.host import Footprint, Host
+from ranksnap.model.gpu import GpuUse, cautions, plan_devices, plan_replica, sharing
+from ranksnap.model.host import Footprint, Host, Owner
 from ranksnap.model.placement import move_addresses
+from ranksnap.model.replica import Replica
 from ranksnap.model.steps import Target, TargetChecked
 from ranksnap.model.whereabouts import Binding
 from ranksnap.node.gpu import local_gpus
 from ranksnap.node.gpu.access import Access
-from ranksnap.node.job_files import devices
+from ranksnap.node.job_files import devices, of_replicas
 from ranksnap.node.job_files.check import FileCheck
 from ranksnap.node.job_files.homecoming import Homecoming
 from ranksnap.node.job_files.root import JobRoot, owner_named, owner_of
@@ -36,6 +37,7 @@ _INSTRUCTIONS = (
     *("movbe", "movdir", "pclmul", "pku", "popcnt", "rdpid", "rdrand", "rdseed", "rtm", "sha", "sse"),
     *("ssse3", "vaes", "vpclmul", "waitpkg", "xsave"),
 )
+_FIRST_FREE_PORT = 1024
 
 
 def describe(settings: Settings, *, gpus: bool = False) -> Host:
@@ -114,28 +116,36 @@ def _compare(
         access = Access(partial(devices.openable, root, caller.cgroups if caller else ()), env)
         here = here.replace(gpu=local_gpus(paths.tools(), access))
     files = FileCheck(root, here.node, leaving, exact_rights=bool(caller or saved.owner))
-    Homecoming(files, saved.job, [file for file in saved.files if file.carried]).examine()
+    replica = target.replica or (saved.replica.replica if saved.replica else None)
+    if not replica:  # whose temporary folders are made in `fetch`
+        Homecoming(files, saved.job, [file for file in saved.files if file.carried]).examine()
     framed = ("/", "/dev") if caller and caller.user_namespace else ()  # the job gets others, in `fetch`
-    needed = (file for file in saved.files if not file.carried and file.path not in framed)
-    files.examine(needed, settings.step_seconds / 2)
+    needed = of_replicas.needed(saved, new_replica=bool(target.replica))
+    files.examine((file for file in needed if file.path not in framed), settings.step_seconds / 2)
     wanted = settings.follow_addresses and saved.network is not None
     obstacle = translation.obstacle(paths.tools()) if wanted else ""
     translates = wanted and not obstacle
     problems = [
         *(() if saved.files_only else _hardware_problems(saved, here, granted)),
-        *(() if saved.own_network and not caller else _port_problems(saved, here, leaving, translates)),
+        *(
+            _port_problems(saved, here, leaving, translates, replica)
+            if caller or not saved.own_network
+            else ()
+        ),
+        *(_privileged_ports(replica, root.owner) if replica else ()),
         *files.summary(),
     ]
     gpu_map = {}
     try:
-        gpu_map = plan_devices(saved.gpu, here.gpu, target.gpu_map)
+        gpu_map = (plan_replica if target.replica else plan_devices)(saved.gpu, here.gpu, target.gpu_map)
     except Refused as error:
         problems.append(f"on {here.node}, {error}.")
     if problems:
         raise Refused("\n".join(problems))
-    of_gpus = () if target.trial else cautions(saved.gpu, here.gpu, gpu_map, scheduled=bool(caller))
+    of_gpus = [] if target.trial else list(cautions(saved.gpu, here.gpu, gpu_map, scheduled=bool(caller)))
+    of_gpus += sharing(saved.gpu, here.gpu, gpu_map) if target.replica else ()
     warnings = (*files.warnings, *(f"on {here.node}, {caution}." for caution in of_gpus))
-    checked = TargetChecked(host=here, gpu_map=gpu_map, warnings=warnings)
+    checked = TargetChecked(host=here, gpu_map=gpu_map, warnings=warnings, replicates=True)
     return checked.replace(translates=translates, cannot_translate=obstacle, encrypts=True)
 
 
@@ -167,11 +177,22 @@ def _hardware_problems(saved: Footprint, here: Host, granted: Granted) -> Iterat
         yield f"{short}. Free some room."
 
 
-def _port_problems(saved: Footprint, here: Host, leaving: list[int], translates: bool) -> Iterator[str]:
-    """A node that translates finds other ports for those that the kernel chose."""
+def _privileged_ports(replica: Replica, owner: Owner) -> Iterator[str]:
+    """CRIU binds them as root."""
+    for old, new in replica.ports.items():
+        if new != old and new < _FIRST_FREE_PORT and (owner.uid or owner.container):
+            yield f"--port {old}={new} asks for a port that only root may have. Choose one from 1024 on."
+
+
+def _port_problems(
+    saved: Footprint, here: Host, leaving: list[int], translates: bool, replica: Replica | None
+) -> Iterator[str]:
+    """A node that translates finds other ports for those that the kernel chose, and for a replica's."""
     if not translates or not saved.network or (wanted := saved.network.numbered) is None:
         ends = (s.local for s in saved.sockets if s.peer is None)
         wanted = tuple(Binding(protocol="tcp", ip=end.ip, port=end.port) for end in ends)
+    if replica and translates:
+        wanted = tuple(b.replace(port=replica.ports[b.port]) for b in wanted if b.port in replica.ports)
     busy = listeners.in_the_way(wanted, move_addresses(saved.host, here), leaving)
     for protocol, port in dict.fromkeys((binding.protocol, binding.port) for binding in busy):
         kind = "port" if protocol == "tcp" else "UDP port"

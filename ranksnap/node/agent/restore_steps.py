@@ -11,6 +11,7 @@ from ranksnap.model.attempt import Call
 from ranksnap.model.batches import TRANSFER_TRIES
 from ranksnap.model.errors import RanksnapError, Refused
 from ranksnap.model.manifest import NodeImage
+from ranksnap.model.replica import apart_for
 from ranksnap.model.steps import Atlas, Done, Nothing, Placement, Prepared, Presence, Revived
 from ranksnap.node.agent import host, keepers, warm
 from ranksnap.node.agent.feed import HolderGone
@@ -138,6 +139,8 @@ class RestoreSteps(Relay):
 
     def _expect(self, call: Call, placement: Placement) -> None:
         run = self.agent.waiting.find(call.keeper)
+        attempt = call.attempt
+        apart = apart_for(attempt.replica, attempt.job, attempt.operation, placement.image.footprint.replica)
         stay = Stay(
             job=call.attempt.job,
             node=self.place(call),
@@ -145,6 +148,7 @@ class RestoreSteps(Relay):
             user=run.caller.user if run else placement.image.footprint.user,
             size=placement.size,
             index=placement.image.index,
+            family=apart.family if apart else None,
         )
         self.agent.expect_restore(stay, call.attempt, placement)
 

@@ -9,10 +9,12 @@ from typing import Any
 from ranksnap.model import places
 from ranksnap.model.errors import Refused, StepError, Unavailable
 from ranksnap.model.job import Member
+from ranksnap.model.names import short
 from ranksnap.model.triggers import Arrival, Choice, Gathering
 from ranksnap.node.agent.uplink import Uplink
 from ranksnap.node.linux import wire
 from ranksnap.node.linux.caller import Caller
+from ranksnap.node.state.job_folder import JobFolder
 from ranksnap.node.state.keeper_protocol import Launch
 from ranksnap.node.state.run_protocol import Waiting
 
@@ -71,7 +73,7 @@ class WaitingRuns:
             raise Refused(f"another `ranksnap run` already waits for job {launch.job} on {member.node}.")
         arrival = Arrival(
             job=launch.job, size=launch.size, member=member, index=launch.index, others=launch.others
-        )
+        ).replace(pattern=launch.pattern, resumes=launch.resumes)
         work = asyncio.create_task(self._resume(run, arrival))
 
         def hung_up() -> None:
@@ -98,15 +100,31 @@ class WaitingRuns:
 
         while checkpoint := (choice := await self._choose(run, arrival, deadline)).checkpoint:
             taken = f"{checkpoint.created:%Y-%m-%d %H:%M:%S %Z}"
-            run.tell(f"job {arrival.job} resumes from checkpoint {checkpoint.id} of {taken}.", waiting=True)
+            how = f"starts as a replica of {short(checkpoint.job)}," if choice.replica else "resumes"
+            run.tell(f"job {arrival.job} {how} from checkpoint {checkpoint.id} of {taken}.", waiting=True)
             gathering = Gathering(checkpoint=checkpoint, wait_seconds=max(1.0, deadline - time.monotonic()))
+            gathering = gathering.replace(replica=choice.replica, job=arrival.job)
             gathered = await self._uplink.gather(gathering, arrival, early)
             if arrival.member.keeper in gathered.keepers:
+                if (
+                    gathered.error
+                    and choice.replica
+                    and await self._is_outdated(run, arrival, choice, deadline)
+                ):
+                    continue
                 if gathered.error:
                     raise Refused(f"{gathered.error}\nThe job has not started. Its checkpoint is as it was.")
                 return True
         run.tell(choice.note, waiting=False)
         return False
+
+    async def _is_outdated(self, run: Run, arrival: Arrival, choice: Choice, deadline: float) -> bool:
+        """Whether the checkpoint was removed, or replaced, between the choice and the restore."""
+        return (
+            arrival.member.keeper in self._runs
+            and not JobFolder.of(arrival.member.keeper).path.exists()
+            and ((await self._choose(run, arrival, deadline)).replica != choice.replica)
+        )
 
     async def _choose(self, run: Run, arrival: Arrival, deadline: float) -> Choice:
         began = settled = time.monotonic()

@@ -176,10 +176,14 @@ def _hide_device(path: str) -> None:
 
 
 def _widest_gap(pids: list[int]) -> int:
-    """Its middle, where CRIU's own processes take none of the ids that it will restore."""
+    """Near its middle, where CRIU's own processes take none of the ids that it will restore.
+
+    Not at it, or the later processes of a checkpoint's replicas would be numbered alike.
+    """
     with open("/proc/sys/kernel/pid_max") as file:
         bounds = sorted({*pids, int(file.read())})
-    return max((high - low, (low + high) // 2) for low, high in pairwise(bounds))[1]
+    width, middle = max((high - low, (low + high) // 2) for low, high in pairwise(bounds))
+    return middle - int.from_bytes(os.urandom(4)) % (width // 4 + 1)
 
 
 def _fork(order: Spawn, fds: list[int], in_child: Callable[[], None] = lambda: None) -> int:

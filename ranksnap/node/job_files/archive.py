@@ -82,7 +82,7 @@ class Archive(ExitStack):
                 sink = self._create(name, stack)
             at = os.lseek(sink, 0, os.SEEK_CUR)
             extents = tuple(
-                (start, _copy(source, start, size, sink)) for start, size in _extents(source, file)
+                (start, _copy(source, start, size, sink)) for start, size in _extents(source, file.size)
             )
         entry = Carried(file=file, gid=now.st_gid, data=name, at=at, extents=extents)
         self._added[now.st_dev, now.st_ino] = entry
@@ -118,6 +118,15 @@ class Archive(ExitStack):
         return stack.enter_context(closing(os.open(self._folder / name, flags, 0o600)))
 
 
+def copy_start(root: JobRoot, source: int, size: int, sink: int) -> None:
+    """That many bytes of a file, with their holes. As the user, whose quota holds."""
+    with root.as_user():
+        for start, length in _extents(source, size):
+            os.lseek(sink, start, os.SEEK_SET)
+            _copy(source, start, length, sink)
+    os.ftruncate(sink, size)
+
+
 def _next_data(fd: int, start: int) -> int | None:
     try:
         return os.lseek(fd, start, os.SEEK_DATA)
@@ -131,10 +140,10 @@ def _has_data(fd: int, start: int, end: int) -> bool:
     return start < end and (first := _next_data(fd, start)) is not None and first < end
 
 
-def _extents(fd: int, file: OpenFile) -> Iterator[tuple[int, int]]:
+def _extents(fd: int, size: int) -> Iterator[tuple[int, int]]:
     end = 0
-    while end < file.size and (start := _next_data(fd, end)) is not None and start < file.size:
-        end = min(os.lseek(fd, start, os.SEEK_HOLE), file.size)
+    while end < size and (start := _next_data(fd, end)) is not None and start < size:
+        end = min(os.lseek(fd, start, os.SEEK_HOLE), size)
         yield start, end - start
 
 

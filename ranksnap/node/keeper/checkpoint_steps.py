@@ -119,7 +119,8 @@ class CheckpointSteps(KeeperSteps):
             memory_bytes=found.memory_bytes,
             sockets=tuple(e.socket() for e in tcp.held_by(job.pids()) if e.state == tcp.LISTEN),
             container=job.caller.container,
-            network=job.addresses.survey(job.pids(), own_network=bool(job.caller.network)),
+            network=job.addresses.survey(job.pids(), job.pids_of_kin(), own_network=bool(job.caller.network)),
+            replica=job.apart,
             own_network=bool(job.caller.network),
         )
         self._footprint, of_files = file_steps.survey(job, self.attempt, footprint, self._stay.size)

@@ -11,7 +11,7 @@ from ranksnap.model.attempt import Attempt
 from ranksnap.model.errors import Refused, StepError
 from ranksnap.model.host import Footprint, OpenFile
 from ranksnap.node.criu.images import CriuImages
-from ranksnap.node.job_files import digests, held, temporary
+from ranksnap.node.job_files import digests, held, of_replicas, temporary
 from ranksnap.node.job_files.archive import Archive, Carried, SavedFiles
 from ranksnap.node.job_files.check import FileCheck
 from ranksnap.node.job_files.put_back import PutBack
@@ -19,6 +19,7 @@ from ranksnap.node.job_files.root import Found, JobRoot
 from ranksnap.node.job_files.survey import Survey, listed
 from ranksnap.node.job_files.temporary import Temporary
 from ranksnap.node.keeper import included
+from ranksnap.node.keeper.replica.separation import Separation
 from ranksnap.node.keeper.workload import Workload
 from ranksnap.node.linux import processes
 from ranksnap.node.pods import saving
@@ -143,7 +144,9 @@ class Saving(ExitStack):
         included.save(job, self._image.included, self._attempt.includes)
 
 
-def restore(job: Workload, attempt: Attempt, footprint: Footprint) -> tuple[str, ...]:
+def restore(
+    job: Workload, attempt: Attempt, footprint: Footprint, replica: Separation | None
+) -> tuple[str, ...]:
     """Puts the temporary and the included files back, ahead of CRIU. Returns warnings.
 
     The target is checked again first: it may have changed during the download, and now there is the
@@ -153,16 +156,21 @@ def restore(job: Workload, attempt: Attempt, footprint: Footprint) -> tuple[str,
     if footprint.pod and (own := job.own_files()):
         put_back(own, image)
     saved, check = (archive := Archive(image)).read_index(), FileCheck(job.files(), job.node)
+    saved = replica.own_temporary_folders(saved) if replica else saved
     begin(job, attempt.job, saved)
+    if replica:
+        replica.watch_windows()
     files = PutBack(check, creations, archive, saved, attempt.operation) if saved else None
     if files:
         files.homecoming.examine()
-    check.examine((file for file in footprint.files if not file.carried), None)
+    check.examine(of_replicas.needed(footprint, new_replica=bool(attempt.replica)), None)
     if files and not check.problems:
         warnings = files.run()
     if check.problems:
         raise Refused("\n".join(check.summary()))
-    included.load(job, image.included)
+    if replica:
+        replica.own_copies([file for file in footprint.files if not file.carried], archive)
+    included.load(job, image.included, replica.left_as_they_are() if replica else ())
     return tuple(f"on {job.node}, {warning}" for warning in warnings)
 
 

@@ -39,6 +39,7 @@ class FilesOnlySteps(KeeperSteps):
             own_network=bool(job.caller.network),
             files_only=True,
             owner=owner_of(job.caller),
+            replica=job.apart,
         )
         warning = "only the job's --include files are saved. A restore starts its command afresh."
         return Surveyed(footprint=self._footprint, warnings=(warning, *missing))

@@ -43,21 +43,27 @@ def check(job: Workload, more: Sequence[str], *, alone: bool) -> list[str]:
 
 
 def save(job: Workload, archive: Path, more: Sequence[str] = ()) -> None:
-    if names := [os.fsencode(path[1:]).decode("latin-1") for path in present(job, more)]:
+    if names := [_member(path) for path in present(job, more)]:
         with archive.open("wb") as file:
             _tar(job, ["--create", "--sparse", "--", *names], file)
 
 
-def load(job: Workload, archive: Path) -> None:
+def load(job: Workload, archive: Path, left_out: Sequence[str] = ()) -> None:
+    exclusions = ["--anchored", "--no-wildcards", *(f"--exclude={_member(path)}" for path in left_out)]
+
     def extract(*options: str) -> None:
         with archive.open("rb") as file:
-            _tar(job, ["--extract", "--same-permissions", *options], file)
+            _tar(job, ["--extract", "--same-permissions", *exclusions, *options], file)
 
     if archive.exists():
         try:
             extract("--overwrite")  # in place, since the nodes may share the folder and all write it
         except StepError:
             extract()  # a read-only file can only be replaced
+
+
+def _member(path: str) -> str:
+    return os.fsencode(path[1:]).decode("latin-1")
 
 
 def _exists(job: Workload, path: str) -> bool:

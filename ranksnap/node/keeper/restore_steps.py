@@ -19,6 +19,7 @@ from ranksnap.node.keeper import file_steps
 from ranksnap.node.keeper.gpu_arrival import GpuArrival
 from ranksnap.node.keeper.launch import start_command
 from ranksnap.node.keeper.lease import Lease
+from ranksnap.node.keeper.replica.separation import Separation
 from ranksnap.node.keeper.steps import KeeperSteps
 from ranksnap.node.keeper.workload import Workload
 from ranksnap.node.linux import processes, tcp
@@ -40,6 +41,7 @@ class RestoreSteps(KeeperSteps):
         self._gpu_map: dict[str, str] = {}
         self._position = 0
         self._moves: dict[str, str] = {}
+        self._separation: Separation | None = None
         self._loading: Loading | None = None
         self._gpu_arrival: GpuArrival
         self._restoring = False
@@ -76,11 +78,14 @@ class RestoreSteps(KeeperSteps):
         self._settle_in()
         if self._saved.has_gpu_memory and not self._loading:  # an earlier release's agent sends no `fill`
             self.fill(FillOrder(gpu_map=self._gpu_map, remainder=self._saved.footprint.gpu.bytes, feed=None))
-        warnings = file_steps.restore(job, self.attempt, placement.image.footprint)
+        own = self._separation = Separation.of(job, self.attempt, self._stay.keeper, self._saved)
+        warnings = file_steps.restore(job, self.attempt, placement.image.footprint, own)
         if self._saved.footprint.files_only:
-            return Prepared(note="files only")
+            return Prepared(note="files only", warnings=warnings + (own.report() if own else ()))
         self._gpu_arrival = GpuArrival(job, self._saved, self._gpu_map)
         self._images = images = CriuImages(job.tools, image.criu)
+        if own:
+            own.edit(images)
         self._moves = {} if placement.relocation else placement.addresses
         images.prepare(self._moves, set(placement.outside), job.namespaces.root)
         shm.load(job.namespaces.root, image.shm)
@@ -89,13 +94,20 @@ class RestoreSteps(KeeperSteps):
         notes = [f"closed {closed} connections that led outside the job"] if closed else []
         notes += [f"{swap.protocol} port {swap.ports[0]} is {swap.ports[1]} here" for swap in swaps[:_NAMED]]
         notes += [f"{len(swaps) - _NAMED} more ports have changed"] if swaps[_NAMED:] else []
-        return Prepared(note="; ".join(notes), warnings=warnings, relocation=relocation)
+        prepared = Prepared(note="; ".join(notes), warnings=warnings, relocation=relocation)
+        if not own:
+            return prepared
+        own.announce()
+        ports = job.addresses.listed(self._saved.footprint.network, images.bound())
+        return prepared.replace(warnings=warnings + own.report(ports), ports=ports)
 
     def _take_ports(self, placement: Placement) -> Relocation | None:
         """The peers' new ports are not known yet, so with a relocation only the listeners are locked."""
         job, sockets, relocation = self._job, self._images.sockets(), placement.relocation
         if relocation and (saved := self._saved.footprint.network):
-            own = job.addresses.settle(relocation.whereabouts, saved, self._images.bound())
+            asked = job.apart.replica.ports if job.apart else None
+            connected = {s.local.port for s in sockets if s.peer}
+            own = job.addresses.settle(relocation.whereabouts, saved, self._images.bound(), asked, connected)
             self._position, relocation = placement.position, relocation.replace(whereabouts=own)
             view, listening = View([relocation], 0), (s for s in sockets if s.peer is None)
             sockets = tuple(s.replace(local=view.carry("tcp", s.local, remote=False)) for s in listening)
@@ -140,6 +152,8 @@ class RestoreSteps(KeeperSteps):
         with job.addresses.restoring(self._follow(atlas), job.caller) as caller:
             job.criu().restore(self._image.criu, saved.threads, streams, caller, self._demand_rights)
         job.streams.begin()
+        if self._separation:
+            self._separation.own_sockets()
         ranks = job.processes()
         job.stopped = [rank.pid for rank in ranks if rank.job_pid in saved.running]
         self._finish_repairs = self._images.repair(ranks)
@@ -192,6 +206,8 @@ class RestoreSteps(KeeperSteps):
             job.verbs.release(job.processes())
             job.unlock(self.attempt.limits.gpu_lock_seconds)
         self._lease.finish()
+        if self._separation:
+            self._separation.released = True
         return Done(gpus=self._gpus())
 
     def _gpus(self) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from ranksnap.model.errors import StepError
 from ranksnap.model.host import Host
 from ranksnap.model.job import Departure
 from ranksnap.model.process import Process
+from ranksnap.model.replica import Apart
 from ranksnap.node.criu.criu import Criu
 from ranksnap.node.gpu import Gate, Gpus, Staging
 from ranksnap.node.gpu.access import Access
@@ -48,6 +49,7 @@ class WorkloadMemo(NamedTuple):
     stopped: list[int]
     awaiting_keys: bool
     departure: tuple[Departure, int | None] | None
+    apart: Apart | None
 
     @property
     def descriptors(self) -> set[int]:
@@ -89,6 +91,7 @@ class Workload:
             memo=memo.namespaces if memo else None,
         )
         self._control = control = shm.seen_from(self.namespaces.root, shm.CONTROL)
+        folder.write_init(self.namespaces.init)
         self.gate = Gate(control)
         self.gpus = Gpus(tools, gpu_call_seconds, self.gate, changed)
         self.verbs = Verbs(control, changed, self.gpus.wake, self._granted)
@@ -98,6 +101,10 @@ class Workload:
         self.addresses = Addresses(tools, self.namespaces.init, control, memo.addresses if memo else None)
         self.stopped: list[int] = []
         """The processes that ranksnap has stopped, and must continue."""
+        self.apart = memo.apart if memo else None
+        """Set for a replica."""
+        self.afterwards = ExitStack()
+        """For when the job's processes are gone."""
         if memo:
             self.launch, self.caller, self.stopped = memo.launch, memo.caller, memo.stopped
             self.streams = Streams(folder.log, memo.caller.uid, memo.caller.gid, memo.streams)
@@ -115,6 +122,7 @@ class Workload:
             self.stopped,
             self.verbs.awaiting_keys,
             self.departure if self._is_ending else None,
+            self.apart,
         )
 
     def belong_to(self, launch: Launch, caller: Caller) -> None:
@@ -152,6 +160,10 @@ class Workload:
 
     def pids(self) -> list[int]:
         return processes.descendants(self.namespaces.init)
+
+    def pids_of_kin(self) -> list[int]:
+        """Of this node's other jobs that descend from the same one: its original, and their replicas."""
+        return [pid for init in self._folder.inits_of_kin() for pid in processes.descendants(init)]
 
     def processes(self) -> list[Process]:
         return list(filter(None, (processes.describe(pid, self.node) for pid in self.pids())))
@@ -201,3 +213,4 @@ class Workload:
             self.network.release()
         self.namespaces.close()
         self.addresses.close()
+        self.afterwards.close()

@@ -137,10 +137,15 @@ def copy_of_mount(path: str) -> int:
     return _named("open_tree", AT_FDCWD, path, _OPEN_TREE_CLONE | os.O_CLOEXEC)
 
 
-def mount_within(namespace: int, copy: int, target: int) -> None:
-    """Leaves this thread in that mount namespace."""
+def enter_mounts(namespace: int) -> None:
+    """For this thread alone."""
     unshare(_CLONE_FS)
     setns(namespace, CLONE_NEWNS)
+
+
+def mount_within(namespace: int, copy: int, target: int) -> None:
+    """Leaves this thread in that mount namespace."""
+    enter_mounts(namespace)
     attach(copy, target)
 
 

@@ -1,7 +1,7 @@
 """The keeper's hold on its job's addresses and ports."""
 
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from ipaddress import ip_address
 from pathlib import Path
@@ -12,7 +12,7 @@ from ranksnap.model.relocation import View
 from ranksnap.model.whereabouts import Binding, NetworkUse, Port, Whereabouts, both_ways
 from ranksnap.node.linux import processes, tcp
 from ranksnap.node.linux.caller import Caller
-from ranksnap.node.network import bpf, listeners, perch, ports, translation
+from ranksnap.node.network import bpf, listeners, perch, ports, replica_ports, translation
 from ranksnap.node.ranks.control import Channel
 
 
@@ -41,9 +41,14 @@ class Addresses:
     def _namespace(self) -> int:
         return os.stat(f"/proc/{self._init}/ns/pid").st_ino
 
-    def survey(self, pids: Sequence[int], *, own_network: bool = False) -> NetworkUse:
-        """What else listens in a pod does not stay at its address: the next pod has its own."""
-        others = {} if own_network else listeners.of_others(pids)
+    def survey(
+        self, pids: Sequence[int], kin: Sequence[int] = (), *, own_network: bool = False
+    ) -> NetworkUse:
+        """What else listens in a pod does not stay at its address: the next pod has its own.
+
+        `kin` are the processes of the job's original and replicas, which must never pass for services.
+        """
+        others = {} if own_network else listeners.of_others([*pids, *kin])
         services = {
             (other.protocol, other.port)
             for inode, other in others.items()
@@ -67,8 +72,18 @@ class Addresses:
         )
         return tuple(binding for binding in found if (binding.protocol, binding.port) not in drawn)
 
-    def settle(self, own: Whereabouts, saved: NetworkUse, bound: Collection[Port]) -> Whereabouts:
-        """Gives each port that the job had `bound` its place on this node, and keeps it free for CRIU."""
+    def settle(
+        self,
+        own: Whereabouts,
+        saved: NetworkUse,
+        bound: Collection[Port],
+        asked: Mapping[int, int] | None = None,
+        connected: Collection[int] = (),
+    ) -> Whereabouts:
+        """Gives each port that the job had `bound` its place on this node, and keeps it free for CRIU.
+
+        A replica comes with the ports that were `asked` for it, and with those of its TCP connections.
+        """
         last = both_ways(saved.whereabouts.swaps)
         known = {(protocol, last.get((protocol, port), port)) for protocol, port in bound}
         numbered = known if saved.numbered is None else {(b.protocol, b.port) for b in saved.numbered}
@@ -80,13 +95,23 @@ class Addresses:
         for_life, for_criu, taken = ports.Reservations(), ports.Reservations(), translation.taken(own)
         for port in ports.drawable(taken):
             for_life.reserve(*port)
-        busy = [port for port in own.drawn if not for_criu.reserve(*port)]
-        if busy and not own.is_translated:
-            busy = _not_just_lingering(busy)
-        own = own.replace(swaps=ports.swap_out(for_criu, busy, known | taken))
+        if asked is None:
+            busy = [port for port in own.drawn if not for_criu.reserve(*port)]
+            if busy and not own.is_translated:
+                busy = _not_just_lingering(busy)
+            own = own.replace(swaps=ports.swap_out(for_criu, busy, known | taken))
+        else:
+            ends: set[Port] = {("tcp", last.get(("tcp", port), port)) for port in connected}
+            own = own.replace(swaps=replica_ports.choose(for_criu, known, ends, asked, taken))
         self._for_criu = for_criu.seal()
         self.memo = AddressesMemo(own, (for_life.seal(),), frozenset(for_life.inodes))
         return own
+
+    def listed(self, saved: NetworkUse | None, bound: Collection[Port]) -> dict[str, int]:
+        """For `Member.ports`, once the job has settled."""
+        last = both_ways(saved.whereabouts.swaps if saved else ())
+        known = {(protocol, last.get((protocol, port), port)) for protocol, port in bound}
+        return replica_ports.listed(self.memo.whereabouts, known)
 
     @contextmanager
     def restoring(self, view: View | None, caller: Caller) -> Iterator[Caller]:

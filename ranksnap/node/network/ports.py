@@ -47,10 +47,13 @@ class Reservations:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self.inodes.add(os.fstat(sock.fileno()).st_ino)
         bound: int = sock.getsockname()[1]
+        self.keep(sock)
+        return bound
+
+    def keep(self, sock: socket.socket) -> None:
         self._fresh.append(sock)
         if len(self._fresh) == _BATCH:
             self._put_away()
-        return bound
 
     def seal(self) -> int:
         """The ports are kept until this descriptor is closed."""

@@ -25,6 +25,8 @@ class Stay(Record):
     arrival: NewEvent | None = None
     """What the agent reports for a job that `run` started. A restore's workflow reports its own."""
     index: int | None = None
+    family: str | None = None
+    """For a replica: the job that it descends from."""
 
 
 class JobFolder:
@@ -78,6 +80,18 @@ class JobFolder:
 
     def stay(self) -> Stay:
         return Stay.model_validate_json((self.path / "stay.json").read_bytes())
+
+    def write_init(self, pid: int) -> None:
+        with suppress(OSError):  # a keeper's successor must start on a full disk too
+            (self.path / "init").write_text(str(pid))
+
+    def inits_of_kin(self) -> list[int]:
+        found, family = [], (own := self.stay()).family or own.job
+        for folder in self.running():
+            with suppress(OSError, ValueError):  # it has just begun, or ended
+                if ((stay := folder.stay()).family or stay.job) == family and stay.job != own.job:
+                    found.append(int((folder.path / "init").read_text()))
+        return list(filter(None, found))
 
     def write_departure(self, departure: NewEvent) -> None:
         self._write("departure.json", departure)

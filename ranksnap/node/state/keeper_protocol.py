@@ -14,6 +14,7 @@ from ranksnap.model.job import Periodic
 from ranksnap.model.process import Process
 from ranksnap.model.rdma import RdmaDevice
 from ranksnap.model.record import Record
+from ranksnap.model.replica import Pattern
 from ranksnap.model.step import R, Step
 from ranksnap.model.steps import Done, IdTables, Nothing, Placement
 from ranksnap.node.linux.caller import Caller
@@ -43,6 +44,10 @@ class Launch(Record):
     """Set by `--restore`: for how many seconds it waits for the services and for the other nodes."""
     others: tuple[Name, ...] = ()
     """For `mpirun --restore`: the job's other nodes."""
+    pattern: Pattern | None = None
+    """Set by `--from`, which waits as `--restore` does."""
+    resumes: bool = True
+    """False for `--from` without `--restore`."""
 
 
 class Stop(Record):

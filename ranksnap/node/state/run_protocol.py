@@ -10,6 +10,12 @@ from typing import Literal, NotRequired, TypedDict, cast
 from ranksnap.node.linux.wire import Failed, Frame
 
 
+class PatternRequest(TypedDict):
+    name: str
+    ports: dict[str, str]
+    shared: Sequence[str]
+
+
 class LaunchRequest(TypedDict):
     """Anyone may send one, so the agent reads it as a `Launch`, which describes and checks the fields."""
 
@@ -26,6 +32,8 @@ class LaunchRequest(TypedDict):
     own_gpu_memory: str | None
     restore_wait: float | None
     periodic: dict[Literal["seconds", "keep"], int | None] | None
+    pattern: NotRequired[PatternRequest]
+    resumes: NotRequired[bool]
 
 
 class StopRequest(TypedDict):

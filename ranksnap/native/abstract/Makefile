@@ -1,0 +1,3 @@
+PRELOAD := abstract
+EXPORTS := bind connect sendto sendmsg
+include ../library.mk

@@ -1,0 +1,3 @@
+from tests.node.conftest import new_job
+
+__all__ = ["new_job"]
