@@ -1,7 +1,10 @@
 """Where ranksnap keeps things. Standard library only, because `ranksnap run` imports it."""
 
 import os
+import sys
 from pathlib import Path
+
+OFFLINE_TOOLS, OFFLINE_CHANNEL = "tools", "offline-packages"
 
 
 def _from_env(name: str) -> Path | None:
@@ -31,9 +34,16 @@ def cache() -> Path:
     return _from_env("RANKSNAP_CACHE") or _ours("XDG_CACHE_HOME", ".cache")
 
 
+def offline() -> Path | None:
+    """Where the archive of `setup --offline` was unpacked, if this ranksnap came in one."""
+    folder = Path(sys.executable).parent.parent
+    return folder if os.path.isdir(folder / OFFLINE_CHANNEL) else None
+
+
 def tools() -> Path:
     """The node's programs and libraries, as `ranksnap setup` lays them out."""
-    return _from_env("RANKSNAP_TOOLS") or cache() / "tools"
+    unpacked = offline()
+    return _from_env("RANKSNAP_TOOLS") or (unpacked / OFFLINE_TOOLS if unpacked else cache() / "tools")
 
 
 def node_dir() -> Path:

@@ -23,6 +23,19 @@ def _unpack(suite, folder):
             (root / name).symlink_to(f"usr/{name}")
 
 
+def minimal(suite):
+    """An installed system with Debian's required packages and no others. It is cached too."""
+
+    def bootstrap(folder):
+        apt.install(["mmdebstrap"], print)
+        options = [f"--aptopt={option}" for option in apt.network_options()]
+        options += ["--variant=minbase", f"--keyring={apt.KEYRING}"]
+        mirror = f"deb {apt.mirror(print)} {suite} main"
+        run("unshare", "--mount", "mmdebstrap", *options, suite, folder / "root", mirror)
+
+    return built(f"test-minimal-{suite}", bootstrap) / "root"
+
+
 def unpacked(*packages):
     """Those of them that this release has. Installing them would start services, or change how it boots."""
 

@@ -69,6 +69,7 @@ EXAMPLES = {
         "ranksnap setup",
         "ranksnap setup --cuda-checkpoint ./cuda-checkpoint",
         "ranksnap setup --bundle ./bundle    # for nodes with no compiler",
+        "ranksnap setup --offline ranksnap.tar.gz    # for a cluster with no internet",
         "ranksnap setup --portable /opt/ranksnap-portable    # to mount into containers",
     ),
     "doctor": (

@@ -7,6 +7,7 @@ import typer
 
 from ranksnap.cli.options import AsJson
 from ranksnap.cli.output import say
+from ranksnap.model.errors import BadUsage
 
 
 def setup(
@@ -26,6 +27,13 @@ def setup(
             help="Write only a copy of ranksnap that needs no Python, for containers.", metavar="DIR"
         ),
     ] = None,
+    offline: Annotated[
+        Path | None,
+        typer.Option(
+            help="Write only one archive with all that `up` needs, for machines with no network.",
+            metavar="FILE",
+        ),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Install what this machine needs: CRIU, ranksnap's libraries, Temporal and PostgreSQL.
@@ -38,6 +46,15 @@ def setup(
     from ranksnap.toolchain import cuda_checkpoint as nvidia
     from ranksnap.toolchain import install, programs
 
+    if offline:
+        from ranksnap.toolchain.offline import pack
+
+        if bundle or portable:
+            raise BadUsage("--offline holds what --bundle and --portable would write. Leave those out.")
+        digest = pack(file := offline.absolute(), say, cuda_checkpoint, cuda_checkpoint_sha256)
+        document = json.dumps({"offline": str(file), "sha256": digest})
+        typer.echo(document if as_json else f"Ready: {file}, with the SHA-256 {digest}")
+        return
     if portable:
         from ranksnap.toolchain.portable import lay_out
 

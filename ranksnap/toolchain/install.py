@@ -7,7 +7,7 @@ from ranksnap import paths
 from ranksnap.model.errors import RanksnapError, Refused
 from ranksnap.toolchain import apt, criu, cuda_checkpoint, native
 from ranksnap.toolchain.cache import locked
-from ranksnap.toolchain.commands import Say
+from ranksnap.toolchain.commands import Say, run
 from ranksnap.toolchain.parts import Part, ToolsFolder
 
 
@@ -49,12 +49,24 @@ def _install(folder: ToolsFolder, parts: list[Part], say: Say) -> None:
 
 
 def ensure_tools(say: Say) -> None:
-    """Builds the cache's tools where needed. A folder that RANKSNAP_TOOLS names is used as it is."""
+    """Builds the cache's tools where needed. Those of RANKSNAP_TOOLS or an archive are used as they are."""
     tools = paths.tools()
     if os.environ.get("RANKSNAP_TOOLS"):
         if not (tools / "bin/criu").exists():
             raise Refused(f"RANKSNAP_TOOLS is {tools}, which has no bin/criu. Run `ranksnap setup`.")
-        return
-    install_tools(tools, say)
-    if cuda_checkpoint.has_driver():
-        try_cuda_checkpoint(tools, say)
+    elif paths.offline():
+        _demand_usable(tools)
+    else:
+        install_tools(tools, say)
+        if cuda_checkpoint.has_driver():
+            try_cuda_checkpoint(tools, say)
+
+
+def _demand_usable(tools: Path) -> None:
+    try:
+        run(tools / "bin/criu", "--version")
+    except RanksnapError as error:
+        raise Refused(
+            f"the CRIU in {tools} does not run here: {error}\n"
+            "Make the archive on a Debian that is no newer than this machine's system."
+        ) from None
