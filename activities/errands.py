@@ -14,6 +14,7 @@ from ranksnap.node.agent.agent import Agent
 from ranksnap.node.sandbox.streams import read_log
 from ranksnap.node.state.job_folder import JobFolder
 from ranksnap.node.state.keeper_protocol import RemoteLaunch
+from ranksnap.node.state.log_tail import read_since
 from ranksnap.settings import Settings
 from ranksnap.storage import Store
 
@@ -57,7 +58,12 @@ class Errands:
         folder = JobFolder.of(order.keeper)
         if not folder.path.exists():
             raise NotFound("the node no longer has this log")
-        await self._store.put_blob(order.blob, await asyncio.to_thread(read_log, folder.log))
+        if order.after is None:
+            data = await asyncio.to_thread(read_log, folder.log)
+        else:
+            growing = not folder.departure()
+            data = order.pack(*await asyncio.to_thread(read_since, folder.log, order.after, growing=growing))
+        await self._store.put_blob(order.blob, data)
 
     @durable
     async def launch(self, order: LaunchOrder) -> None:

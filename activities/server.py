@@ -69,13 +69,19 @@ class Server:
         await schedules.follow(self._ledger, events)
 
     @durable
-    async def record_report(self, event: NewEvent) -> None:
+    async def record_report(self, event: NewEvent) -> str | None:
+        """Returns the job's name, if that is not the one that the event had."""
+        asked = event.job
         if isinstance(event.body, NodeJoined):
-            await self._guard.demand_name(event.job, event.body.member.user)
+            user = event.body.member.user
+            if event.may_rename:
+                event = event.replace(job=await self._ledger.names.of(asked, user))
+            await self._guard.demand_name(event.job, user)
             await self._ledger.join(event)
         else:
             await self._ledger.append([event])
         await schedules.follow(self._ledger, [event])
+        return None if event.job == asked else event.job
 
     @durable
     async def record_removal(self, event: NewEvent) -> None:
@@ -90,6 +96,7 @@ class Server:
     async def choose(self, arrival: Arrival) -> Choice:
         """It depends on the ledger alone, and starting afresh does not change it, so all nodes agree."""
         await self._guard.demand(arrival.job, "The job has not started.")
+        arrival = arrival.replace(job=await self._ledger.names.of(arrival.job, arrival.member.user))
         try:
             job = await self._ledger.job(arrival.job)
         except NotFound:
@@ -101,18 +108,19 @@ class Server:
 
     async def _replica_choice(self, arrival: Arrival, pattern: Pattern) -> Choice:
         await self._guard.demand(pattern.name, "The job has not started.")
+        user = arrival.member.user
         try:
             if is_operation_id(pattern.name):
                 checkpoint: Checkpoint = await self._ledger.checkpoint(pattern.name)
                 source = await self._ledger.job(checkpoint.job)
             else:
-                source = await self._ledger.job(pattern.name)
+                source = await self._ledger.job(await self._ledger.names.of(pattern.name, user))
                 checkpoint = await self._ledger.checkpoint_for(source, "restore", None)
         except NotFound:
             return Choice(
                 note=f"--from {pattern.name} names no checkpoint, so job {arrival.job} starts afresh."
             )
-        return restart.as_replica(arrival, pattern, source, checkpoint)
+        return restart.as_replica(arrival, pattern, source, checkpoint).replace(job=arrival.job)
 
     async def _own_choice(self, arrival: Arrival, job: Job) -> Choice:
         if (choice := restart.by_state(arrival, job)) or not arrival.resumes:

@@ -44,9 +44,9 @@ def _server():
         return address, folder, subprocess.Popen(argv, stdin=subprocess.PIPE, pass_fds=[listener.fileno()])
 
 
-def command():
+def command(address=None):
     """What to run in place of `ranksnap`. Of the signals sent to it, only a fatal one has an effect."""
-    return sys.executable, "-ISc", _PROXY, _server()[0]
+    return sys.executable, "-ISc", _PROXY, address or _server()[0]
 
 
 def _accept(listener):

@@ -14,7 +14,6 @@ from ranksnap.model.events import CheckpointCommitted, OperationFinished
 from ranksnap.model.host import Footprint
 from ranksnap.model.job import Job
 from ranksnap.model.manifest import Manifest, NodeImage
-from ranksnap.model.operation import OperationRequest
 from ranksnap.model.placement import cut_short
 from ranksnap.model.rdma import lid_problem
 from ranksnap.model.steps import CutRound, Done, DrainReports, IdTables, Nothing, Surveyed
@@ -38,7 +37,7 @@ Approval = Callable[[Sequence[Footprint]], Awaitable[None]]
 @workflow.defn(name="checkpoint")
 class CheckpointWorkflow(Operation):
     @workflow.run
-    async def run(self, request: OperationRequest) -> OperationFinished:
+    async def run(self, request: object = None) -> OperationFinished:
         return await self.conduct(request)
 
     async def perform(self) -> None:

@@ -21,7 +21,13 @@ class Board:
         """Those that are running on each node. The first is the one shown."""
         self._states: dict[str, str] = {}
         self._nodes: dict[str, dict[str, None]] = {}
+        self._heading: list[str] = []
         workflow.set_signal_handler(visibility.PROGRESS_SIGNAL, self._progress)
+
+    def announce(self, line: str) -> None:
+        """It stays above the table."""
+        self._heading = [line, ""]
+        workflow.set_current_details(line)
 
     def begin(self, node: str, step: str) -> None:
         (running := self._steps.setdefault(node, [])).append(step)
@@ -48,7 +54,7 @@ class Board:
         self._nodes.setdefault(state, {})[node] = None
         rows = (f"| {_named(nodes)} | {state} |" for state, nodes in self._nodes.items())
         workflow.set_current_details(
-            "\n".join(["| Nodes | State |", "|---|---|", *islice(rows, _MOST_STATES)])
+            "\n".join([*self._heading, "| Nodes | State |", "|---|---|", *islice(rows, _MOST_STATES)])
         )
 
 

@@ -116,7 +116,7 @@ class FanOut:
     """The parent's end."""
 
     def __init__(self) -> None:
-        self._board = Board()
+        self.board = Board()
         self._tickets = 0
         self._parcels: dict[tuple[str, Attempt, Patience], _Parcel] = {}
         self._answers: dict[int, asyncio.Future[Answer]] = {}
@@ -132,7 +132,7 @@ class FanOut:
     ) -> Ended[R]:
         """To one of `nodes` nodes. Cancelling it interrupts its whole batch, and still waits for the end."""
         if nodes <= BATCH:
-            return await _call_directly(self._board, node, step, call, argument, patience)
+            return await _call_directly(self.board, node, step, call, argument, patience)
         self._tickets += 1
         answer = self._answers[self._tickets] = asyncio.get_running_loop().create_future()
         parcel = self._parcel(step.name, call.attempt, patience)
@@ -140,13 +140,13 @@ class FanOut:
             parcel.arguments.append(argument)
         place = parcel.arguments.index(argument)
         parcel.orders.append(Order(ticket=self._tickets, node=node, keeper=call.keeper, argument=place))
-        self._board.begin(node, step.name)
+        self.board.begin(node, step.name)
         try:
             got = await asyncio.shield(answer)
         except asyncio.CancelledError:
             parcel.interrupted = True
             got = await answer
-        self._board.end(node, step.name, failed=got.error is not None)
+        self.board.end(node, step.name, failed=got.error is not None)
         result = got.error.error() if got.error else step.result.model_validate(got.result)
         return Ended(result, got.started, got.ended)
 

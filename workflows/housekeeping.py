@@ -24,7 +24,7 @@ class ReportWorkflow:
     """Takes an event from an agent, which has no way to the database of its own."""
 
     @workflow.run
-    async def run(self, event: NewEvent) -> None:
+    async def run(self, event: NewEvent) -> str | None:
         for tries_left in reversed(range(_JOIN_TRIES)):
             try:
                 return await on_server(Server.record_report, event)

@@ -55,8 +55,11 @@ class Journal:
         self.relay(self.event(body))
 
     def relay(self, event: NewEvent) -> None:
-        """Adds an event that was made elsewhere, and may reach the ledger by another way too."""
-        self._waiting.append(event)
+        """Adds an event that was made elsewhere, and may reach the ledger by another way too.
+
+        A keeper that started while the services were away may not know its job's name in the ledger.
+        """
+        self._waiting.append(event.replace(job=self._request.job))
 
     def step(
         self,
@@ -98,6 +101,7 @@ class Journal:
             error=str(error) if error else None,
             warnings=tuple(dict.fromkeys(self._warnings)),
             pause_seconds=self._pause_seconds,
+            dry_run=self._request.only_checks,
         )
 
     def flush(self) -> None:

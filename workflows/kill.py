@@ -9,7 +9,6 @@ from ranksnap.model import steps
 from ranksnap.model.batches import Patience
 from ranksnap.model.errors import RankLost, RanksnapError, Refused
 from ranksnap.model.events import NodeLeft, OperationFinished
-from ranksnap.model.operation import OperationRequest
 from ranksnap.model.steps import Dismissal
 from ranksnap.workflows.operation import Operation
 from ranksnap.workflows.saga import Saga
@@ -18,7 +17,7 @@ from ranksnap.workflows.saga import Saga
 @workflow.defn(name="kill")
 class KillWorkflow(Operation):
     @workflow.run
-    async def run(self, request: OperationRequest) -> OperationFinished:
+    async def run(self, request: object = None) -> OperationFinished:
         return await self.conduct(request)
 
     async def perform(self) -> None:

@@ -7,7 +7,6 @@ from temporalio import workflow
 from ranksnap.model.errors import RankLost, RanksnapError, StepError
 from ranksnap.model.events import OperationFinished
 from ranksnap.model.host import Footprint
-from ranksnap.model.operation import OperationRequest
 from ranksnap.model.placement import choose_targets
 from ranksnap.workflows.checkpoint import Capture, running_keepers
 from ranksnap.workflows.operation import Operation
@@ -18,7 +17,7 @@ from ranksnap.workflows.saga import Saga
 @workflow.defn(name="migrate")
 class MigrateWorkflow(Operation):
     @workflow.run
-    async def run(self, request: OperationRequest) -> OperationFinished:
+    async def run(self, request: object = None) -> OperationFinished:
         return await self.conduct(request)
 
     async def perform(self) -> None:
@@ -33,6 +32,7 @@ class MigrateWorkflow(Operation):
             raise RankLost(f"{error}\n{remedy}") from None
         except RanksnapError as error:
             cause, self.cancelled = error, False
+            self.request = self.request.replace(visitor_groups=None)  # it only gets back what it had
             try:
                 released = await restore(self, manifest, {}, {})
             except RanksnapError as again:

@@ -19,7 +19,7 @@ async def conduct(request: OperationRequest) -> str | None:
             request,
             id=workflow_id(request.job, request.id),
             parent_close_policy=workflow.ParentClosePolicy.ABANDON,
-            static_summary=f"{request.kind} of {request.job}",
+            static_summary=f"{request.title} of {request.job}",
         )
     except ChildWorkflowError as error:
         if isinstance(error.cause, ApplicationError):

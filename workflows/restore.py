@@ -12,7 +12,6 @@ from ranksnap.model.events import JobRestored, OperationFinished
 from ranksnap.model.host import Footprint
 from ranksnap.model.job import Member
 from ranksnap.model.manifest import Manifest
-from ranksnap.model.operation import OperationRequest
 from ranksnap.model.placement import choose_targets, move_addresses, outside_connections
 from ranksnap.model.relocation import relocate
 from ranksnap.model.replica import Replica
@@ -33,7 +32,7 @@ class CopyMayRun(RankLost):
 @workflow.defn(name="restore")
 class RestoreWorkflow(Operation):
     @workflow.run
-    async def run(self, request: OperationRequest) -> OperationFinished:
+    async def run(self, request: object = None) -> OperationFinished:
         return await self.conduct(request)
 
     async def perform(self) -> None:

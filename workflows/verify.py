@@ -7,7 +7,6 @@ from temporalio import workflow
 from ranksnap.model import steps
 from ranksnap.model.events import CheckpointVerified, OperationFinished
 from ranksnap.model.host import Footprint
-from ranksnap.model.operation import OperationRequest
 from ranksnap.model.placement import choose_targets
 from ranksnap.model.steps import IdTables, Placement, Rehearsal
 from ranksnap.workflows.operation import Operation
@@ -22,7 +21,7 @@ class VerifyWorkflow(Operation):
     """Its steps have no undo, so each runs to its end on every node, and all that is wrong is reported."""
 
     @workflow.run
-    async def run(self, request: OperationRequest) -> OperationFinished:
+    async def run(self, request: object = None) -> OperationFinished:
         return await self.conduct(request)
 
     async def perform(self) -> None:

@@ -12,8 +12,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ranksnap.api.backend import Backend
 from ranksnap.api.problems import Problems
 from ranksnap.api.schemas import MAX_BODY_BYTES
-from ranksnap.ledger.tokens import secret_digest
-from ranksnap.model.access import Role, Token
+from ranksnap.api.tickets import Tickets
+from ranksnap.model.access import TICKET_PREFIX, Role, Ticket, Token, secret_digest
 from ranksnap.model.errors import RanksnapError
 
 HEALTH = "/v1/health"
@@ -30,6 +30,7 @@ class Gate:
         self._app = app
         self._backend = backend
         self._problems = problems
+        self._tickets = Tickets(backend.temporal)
         self._admin = Token(name=ADMIN, role="admin", created=datetime.now(UTC))
         self._admin_digest = secret_digest(backend.settings.token) if backend.settings.token else ""
 
@@ -52,15 +53,40 @@ class Gate:
         return await self._app(scope, replay, send)
 
     async def _identify(self, request: Request) -> Token:
-        given = await _BEARER(request)
-        if given and hmac.compare_digest(secret_digest(given.credentials), self._admin_digest):
+        if not (given := await _BEARER(request)):
+            raise _unknown(
+                "the request has no bearer token. Run the command on a node, where your own jobs need none, "
+                "or set RANKSNAP_TOKEN to one that an admin made."
+            )
+        secret = given.credentials
+        if hmac.compare_digest(secret_digest(secret), self._admin_digest):
             return self._admin
-        if given and (token := await self._backend.ledger.tokens.find(given.credentials)):
-            return token
-        cause = "the token is unknown or revoked" if given else "the request has no bearer token"
-        raise HTTPException(
-            401, f"{cause}. Set RANKSNAP_TOKEN to one that an admin made.", {"WWW-Authenticate": "Bearer"}
-        )
+        if secret.startswith(TICKET_PREFIX):
+            if (ticket := await self._tickets.find(secret)) and not ticket.has_expired(datetime.now(UTC)):
+                return ticket
+            raise _unknown(
+                "the ticket from your node's agent is unknown or has expired. Check that RANKSNAP_API is the "
+                "server of this node's cluster, and that its clock agrees with Temporal's."
+            )
+        if not (token := await self._backend.ledger.tokens.find(secret)):
+            raise _unknown("the token is unknown or revoked. Set RANKSNAP_TOKEN to one that an admin made.")
+        if token.has_expired(datetime.now(UTC)):
+            raise _unknown(
+                f"the token {token.name} expired at {token.expires:%Y-%m-%d %H:%M:%S %Z}. "
+                "Set RANKSNAP_TOKEN to a new one, which an admin can make."
+            )
+        return token
+
+
+def _unknown(message: str) -> HTTPException:
+    return HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+
+
+def described(caller: Token) -> str:
+    """Of one that has limits."""
+    if isinstance(caller, Ticket):
+        return f"with no token you reach only the jobs of {caller.name}"
+    return f"the token {caller.name} is limited to {caller.limits}"
 
 
 async def _body(request: Request) -> bytes:
@@ -79,8 +105,11 @@ def _needs(role: Role) -> Any:
     async def actor(request: Request, _: Annotated[object, Depends(_BEARER)]) -> str:
         token: Token = request.state.token
         if not token.allows(role):
+            held = (
+                described(token) if isinstance(token, Ticket) else f"the token {token.name} has {token.role}"
+            )
             raise HTTPException(
-                403, f"this needs the role {role}, and the token {token.name} has {token.role}."
+                403, f"this needs the role {role}, and {held}. Set RANKSNAP_TOKEN to a token with that role."
             )
         return token.name
 

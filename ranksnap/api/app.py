@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
@@ -11,6 +11,7 @@ from ranksnap.api.access import HEALTH, Gate
 from ranksnap.api.backend import Backend
 from ranksnap.api.problems import Problems
 from ranksnap.api.schemas import PROBLEM, Problem
+from ranksnap.api.scope import confine
 from ranksnap.model.errors import RanksnapError
 
 
@@ -19,6 +20,7 @@ def create_app(backend: Backend) -> FastAPI:
     app = FastAPI(
         title="ranksnap",
         version=version("ranksnap"),
+        dependencies=[Depends(confine)],
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,

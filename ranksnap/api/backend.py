@@ -16,8 +16,11 @@ from temporalio.client import Client
 from ranksnap import telemetry
 from ranksnap.api.metrics import Metrics
 from ranksnap.api.schemas import LinkedOperation
+from ranksnap.api.usage import Meter
 from ranksnap.ledger import Ledger
+from ranksnap.ledger.view import View
 from ranksnap.model import steps
+from ranksnap.model.access import Ticket
 from ranksnap.model.errors import BadUsage, NotFound, Refused, Unavailable
 from ranksnap.model.events import CancellationRequested, NewEvent
 from ranksnap.model.ids import criu_log_key, new_operation_id, workflow_id
@@ -32,6 +35,7 @@ _ADMISSION_SECONDS = 8
 _POLL_SECONDS = 0.15
 _LONGEST_POLL_SECONDS = 5
 _POLLS_PER_CHECK = 20
+_NOT_ASKED = {"trace_id", "owner", "visitor_groups"}
 _WITH_CRIU = (steps.DUMP.name, steps.REHEARSE.name, steps.RESTORE.name)
 
 
@@ -48,6 +52,7 @@ class Backend:
     store: Store
     metrics: Metrics
     guard: Guard
+    meter: Meter
     migrated: bool = False
 
     async def check_temporal(self) -> None:
@@ -63,9 +68,10 @@ class Backend:
         return LinkedOperation(**dict(operation), temporal_ui=link)
 
     async def start(
-        self, kind: Kind, job: str, asked: dict[str, Any], actor: str, key: str | None
+        self, kind: Kind, job: str, asked: dict[str, Any], view: View, key: str | None
     ) -> Operation:
         """A key decides the id, and so the workflow's id: Temporal itself lets only one of them start."""
+        actor = (caller := view.caller).name
         request = OperationRequest(
             id=keyed_id(actor, job, key) if key else new_operation_id(),
             kind=kind,
@@ -76,7 +82,12 @@ class Backend:
         )
         if key and (earlier := await self._recorded(request)):
             return earlier
-        subject = await self.ledger.job(request.replica.source.job if request.replica else job)
+        subject = await view.stream(request.replica.source.job if request.replica else job)
+        if caller.limited:
+            groups = caller.visitor.groups if isinstance(caller, Ticket) else None
+            request = request.replace(owner=subject.owner, visitor_groups=groups)
+            if request.checkpoint:
+                await view.checkpoint(request.checkpoint)
         if kind in ("restore", "verify"):
             await self.ledger.checkpoint_for(subject, kind, request.checkpoint)
         await self.operations.start(request)
@@ -91,7 +102,7 @@ class Backend:
     async def cancel(self, id: str, actor: str) -> Operation:
         operation = await self.ledger.operation(id)
         if operation.state != "running":
-            raise Refused(f"{operation.kind} {id} cannot be cancelled: it has ended as {operation.state}.")
+            raise Refused(f"{operation.title} {id} cannot be cancelled: it has ended as {operation.state}.")
         event = NewEvent.now(operation.job, CancellationRequested(), actor, telemetry.trace_id())
         await self.ledger.append([event.replace(key=f"{id}/cancelled by {actor}", operation=id)])
         await self.operations.cancel(operation.job, id)
@@ -131,6 +142,6 @@ class Backend:
             first = await self.ledger.request(request.id)
         except NotFound:
             return None
-        if first.model_dump(exclude={"trace_id"}) != request.model_dump(exclude={"trace_id"}):
+        if first.model_dump(exclude=_NOT_ASKED) != request.model_dump(exclude=_NOT_ASKED):
             raise BadUsage(f"this Idempotency-Key was used for another request ({first.id}). Use a new key.")
         return await self.ledger.operation(request.id)

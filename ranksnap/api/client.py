@@ -3,7 +3,7 @@
 import ssl
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
 from typing import Any, Self, TypeVar
@@ -13,17 +13,18 @@ from pydantic import TypeAdapter, ValidationError
 
 from ranksnap.api import schemas
 from ranksnap.api.schemas import LinkedOperation, Problem
-from ranksnap.model.access import IssuedToken, Role, Token
+from ranksnap.model.access import IssuedToken, Role, Scope, Token
 from ranksnap.model.audit import Descent, EventFilter, GpuLock, Page, Rebuilt, Verification
 from ranksnap.model.errors import BadUsage, InDoubt, NotFound, RanksnapError, Refused, Unavailable
 from ranksnap.model.events import Event
-from ranksnap.model.job import Job, NodeLog
-from ranksnap.model.names import check_name, is_operation_id
+from ranksnap.model.job import Job, LogTail, NodeLog
+from ranksnap.model.names import check_job, check_name, is_operation_id
 from ranksnap.model.nodes import NodeReport
 from ranksnap.model.record import Record
 from ranksnap.model.recovery import Recovery, RecoveryOrder
 from ranksnap.model.retention import JobPolicy, NewPin, NewPolicy, Plan, Policy, Retained, StoredCheckpoint
 from ranksnap.model.trial import Trial
+from ranksnap.model.usage import Usage
 
 _T = TypeVar("_T")
 _ERRORS = {status: kind for kind, status in schemas.STATUSES.items()} | {400: BadUsage, 413: BadUsage}
@@ -35,10 +36,32 @@ _ADMISSION_SECONDS = 120
 _PAGE = 200
 
 
+class _Renewing(httpx.Auth):
+    """A request that was refused for its credentials has done nothing, and so can be sent again."""
+
+    def __init__(self, secret: str, renew: Callable[[str], str]) -> None:
+        self._secret = secret
+        self._renew = renew
+
+    def auth_flow(self, request: httpx.Request) -> Generator[httpx.Request, httpx.Response, None]:
+        request.headers["Authorization"] = f"Bearer {self._secret}"
+        if (yield request).status_code == httpx.codes.UNAUTHORIZED:
+            self._secret = self._renew(self._secret)
+            request.headers["Authorization"] = f"Bearer {self._secret}"
+            yield request
+
+
 class Client:
     """Calls that start an operation return at once. A `key` makes such a call safe to repeat."""
 
-    def __init__(self, url: str, token: str | None, headers: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        url: str,
+        token: str | None,
+        headers: Mapping[str, str] | None = None,
+        renew: Callable[[str], str] | None = None,
+    ) -> None:
+        """`renew` is given a token that the server no longer takes, and returns the next."""
         token = (token or "").strip()
         if not (token.isascii() and token.isprintable()):
             raise BadUsage("RANKSNAP_TOKEN holds characters that no token has")
@@ -55,6 +78,7 @@ class Client:
             headers={**(headers or {}), **({"Authorization": f"Bearer {token}"} if token else {})},
             # Reading the system's certificates takes longer than most commands.
             verify=ssl.create_default_context() if base.scheme == "https" else False,
+            auth=_Renewing(token, renew) if renew else None,
             trust_env=False,
         )
 
@@ -131,6 +155,17 @@ class Client:
     def logs(self, job: str) -> list[NodeLog]:
         return self._call(list[NodeLog], "GET", f"{_job_path(job)}/logs", seconds=_NODE_SECONDS)
 
+    def log_tail(self, job: str, after: Mapping[str, str] | None = None) -> LogTail:
+        """What is new since the answer that gave `after`, and at first all."""
+        path, body = f"{_job_path(job)}/logs/reads", schemas.NewLogRead(after=dict(after or {}))
+        try:
+            return self._call(LogTail, "POST", path, body=body, seconds=_NODE_SECONDS)
+        except InDoubt as error:  # it changes nothing
+            raise Unavailable(f"the ranksnap server at {self._url} stopped answering.") from error
+
+    def usage(self, job: str | None = None) -> Usage:
+        return self._call(Usage, "GET", "/usage", query={"job": job}, seconds=_NODE_SECONDS)
+
     def lineage(self, job: str) -> list[Descent]:
         return self._call(list[Descent], "GET", f"{_job_path(job)}/lineage")
 
@@ -175,8 +210,10 @@ class Client:
     def run_retention(self, job: str) -> Retained:
         return self._call(Retained, "POST", f"{_job_path(job)}/retention/runs", seconds=_WHOLE_LOG_SECONDS)
 
-    def jobs(self) -> Iterator[Job]:
-        return self._pages(Page[Job], "/jobs", {})
+    def jobs(self, live: bool = False) -> Iterator[Job]:
+        """With `live`, only those that are joining or running."""
+        found = self._pages(Page[Job], "/jobs", {"live": live or None})
+        return (job for job in found if job.live or not live)  # an older server gives all
 
     def operations(self, job: str | None = None, state: str | None = None) -> Iterator[LinkedOperation]:
         return self._pages(Page[LinkedOperation], "/operations", {"job": job, "state": state})
@@ -223,10 +260,12 @@ class Client:
     def tokens(self) -> list[Token]:
         return self._call(list[Token], "GET", "/tokens")
 
-    def create_token(self, name: str, role: Role) -> IssuedToken:
-        return self._call(
-            IssuedToken, "POST", "/tokens", body=schemas.NewToken(name=check_name(name), role=role)
-        )
+    def caller(self) -> Token:
+        return self._call(Token, "GET", "/caller")
+
+    def create_token(self, name: str, role: Role, scope: Scope | None = None) -> IssuedToken:
+        body = schemas.NewToken(name=check_name(name), role=role, **(scope or Scope()).scope())
+        return self._call(IssuedToken, "POST", "/tokens", body=body)
 
     def revoke_token(self, name: str) -> None:
         with self._request("DELETE", f"/tokens/{check_name(name)}"):
@@ -310,7 +349,7 @@ def _lines(response: httpx.Response) -> Iterator[bytes]:
 
 
 def _job_path(name: str) -> str:
-    return f"/jobs/{check_name(name, 'job name')}"
+    return f"/jobs/{check_job(name)}"
 
 
 def _id(text: str) -> str:

@@ -31,6 +31,8 @@ _REFRESH_SECONDS = 5
 _MOST_JOBS = 100_000
 # Prometheus keeps the label `job` for itself.
 _JOB = "ranksnap.job"
+# A kind, and no further label, so that a query which counts checkpoints counts none of these.
+_DRY_RUN = "dry_run"
 
 
 class Metrics:
@@ -55,7 +57,7 @@ class Metrics:
         self._removed = meter.create_counter("ranksnap.removed_checkpoints", "", "Checkpoints removed")
         self._denied = meter.create_counter("ranksnap.denied_requests", "", "Requests recorded as denied")
         # A series that first appears with a 1 has no increase for an alert to see.
-        for kind, outcome in itertools.product(get_args(Kind), get_args(Outcome)):
+        for kind, outcome in itertools.product((*get_args(Kind), _DRY_RUN), get_args(Outcome)):
             self._operations.add(0, {"kind": kind, "outcome": outcome})
         for by in ("request", "retention"):
             self._removed.add(0, {"by": by})
@@ -135,7 +137,7 @@ class Metrics:
             case ev.RequestDenied():
                 self._denied.add(1)
             case ev.OperationFinished() if operation:
-                labels = {"kind": operation.kind, "outcome": body.outcome}
+                labels = {"kind": _DRY_RUN if operation.dry_run else operation.kind, "outcome": body.outcome}
                 self._operations.add(1, labels)
                 self._durations.record(max((event.time - operation.requested).total_seconds(), 0), labels)
                 if body.pause_seconds is not None:

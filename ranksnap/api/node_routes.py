@@ -3,6 +3,7 @@
 from fastapi import APIRouter
 
 from ranksnap.api.access import Admin, Reader, Served
+from ranksnap.api.scope import FOR_ALL
 from ranksnap.model.ids import Name
 from ranksnap.model.nodes import NodeReport
 from ranksnap.temporal import roll
@@ -10,7 +11,7 @@ from ranksnap.temporal import roll
 router = APIRouter(prefix="/v1")
 
 
-@router.get("/nodes")
+@router.get("/nodes", dependencies=[FOR_ALL])
 async def list_nodes(_: Reader, backend: Served) -> list[NodeReport]:
     """Asks every node whose agent has ever started. One that does not answer has an `error`."""
     return await roll.survey(backend.temporal)

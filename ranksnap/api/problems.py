@@ -12,9 +12,8 @@ from starlette.exceptions import HTTPException
 from ranksnap import telemetry
 from ranksnap.api.schemas import PROBLEM, STATUSES, Problem
 from ranksnap.ledger import Ledger
-from ranksnap.model.errors import BadUsage, NotFound, RanksnapError
+from ranksnap.model.errors import NotFound, RanksnapError
 from ranksnap.model.events import ACCESS_STREAM, NewEvent, RequestDenied
-from ranksnap.model.names import check_name
 from ranksnap.recovery.guard import BEHIND, REMEDY, Guard
 
 _MAX_QUOTED = 300
@@ -66,8 +65,8 @@ class Problems:
             client=request.client.host if request.client else None,
         )
         job, actor = ACCESS_STREAM, caller.name if caller else "(anonymous)"
-        with contextlib.suppress(BadUsage):
-            job = check_name(request.path_params.get("job", ""))
+        # Only a job that the caller reaches, so that nobody can write into another's history.
+        job = getattr(request.state, "job", job)
         with contextlib.suppress(RanksnapError):
             await self._ledger.append([NewEvent.now(job, denied, actor, telemetry.trace_id())])
 

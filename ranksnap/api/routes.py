@@ -3,9 +3,10 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from datetime import UTC, datetime
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Depends, Header, Query, Response
+from fastapi import APIRouter, Depends, Header, HTTPException, Query, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
 from pydantic import ConfigDict
 
@@ -19,20 +20,24 @@ from ranksnap.api.schemas import (
     LinkedOperation,
     NewCheckpoint,
     NewKill,
+    NewLogRead,
     NewMigration,
     NewRestore,
     NewToken,
     NewVerification,
 )
+from ranksnap.api.scope import Visible
 from ranksnap.model.access import IssuedToken, Token
 from ranksnap.model.audit import Descent, EventFilter, GpuLock, Moment, Page, Rebuilt, Verification
-from ranksnap.model.errors import Refused, Unavailable
+from ranksnap.model.errors import BadUsage, Refused, Unavailable
 from ranksnap.model.events import Event
-from ranksnap.model.ids import Name, OperationId
-from ranksnap.model.job import Job, NodeLog
+from ranksnap.model.ids import JobName, Name, OperationId
+from ranksnap.model.job import Job, LogTail, NodeLog
 from ranksnap.model.operation import Kind, Operation, Outcome
 from ranksnap.model.record import Record
 from ranksnap.model.retention import StoredCheckpoint
+from ranksnap.model.usage import Usage
+from ranksnap.temporal import logs
 
 METRICS = "/metrics"
 
@@ -46,16 +51,17 @@ _Starter = Callable[[Kind, Record], Awaitable[LinkedOperation]]
 
 
 async def _starter(
-    actor: Operator,
+    _: Operator,
     backend: Served,
+    view: Visible,
     response: Response,
-    job: Name,
+    job: JobName,
     idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
 ) -> _Starter:
     """What the routes that start an operation have in common."""
 
     async def start(kind: Kind, body: Record) -> LinkedOperation:
-        operation = await backend.start(kind, job, dict(body), actor, idempotency_key)
+        operation = await backend.start(kind, job, dict(body), view, idempotency_key)
         response.headers["Location"] = f"/v1/operations/{operation.id}"
         return backend.linked(operation)
 
@@ -95,25 +101,38 @@ async def get_metrics(_: Reader, backend: Served) -> Response:
 
 
 @router.get("/jobs")
-async def list_jobs(_: Reader, backend: Served, cursor: Name | None = None, limit: Limit = 100) -> Page[Job]:
-    return await backend.ledger.jobs(cursor, limit)
+async def list_jobs(
+    _: Reader, view: Visible, live: bool = False, cursor: JobName | None = None, limit: Limit = 100
+) -> Page[Job]:
+    """With `live`, only those that are joining or running."""
+    return await view.jobs(cursor, limit, live)
 
 
 @router.get("/jobs/{job}")
-async def get_job(_: Reader, backend: Served, job: Name, at: Moment | None = None) -> Job:
+async def get_job(_: Reader, view: Visible, job: JobName, at: Moment | None = None) -> Job:
     """As it is, or as it was at a time."""
-    return await (backend.ledger.audit.job_as_of(job, at) if at else backend.ledger.job(job))
+    return await view.stream(job, at)
 
 
 @router.get("/jobs/{job}/logs")
-async def get_logs(_: Operator, backend: Served, job: Name) -> list[NodeLog]:
+async def get_logs(_: Operator, backend: Served, view: Visible, job: JobName) -> list[NodeLog]:
     """A job's output can hold its secrets, so readers do not get it."""
-    return await backend.operations.logs(await backend.ledger.job(job))
+    return await logs.whole(backend.temporal, backend.store, await view.stream(job))
+
+
+@router.post("/jobs/{job}/logs/reads")
+async def read_logs(
+    _: Operator, backend: Served, view: Visible, job: JobName, body: NewLogRead | None = None
+) -> LogTail:
+    """What is new since the answer that gave `after`. That has a mark for each node, too many for a URL."""
+    return await logs.tail(
+        backend.temporal, backend.store, await view.stream(job), body.after if body else {}
+    )
 
 
 @router.get("/jobs/{job}/lineage")
-async def get_lineage(_: Reader, backend: Served, job: Name) -> list[Descent]:
-    return await backend.ledger.audit.lineage((await backend.ledger.job(job)).name)
+async def get_lineage(_: Reader, view: Visible, job: JobName) -> list[Descent]:
+    return await view.lineage(job)
 
 
 @router.post("/jobs/{job}/checkpoints", status_code=202)
@@ -146,12 +165,13 @@ async def start_kill(start: _Start, body: NewKill | None = None) -> LinkedOperat
 async def list_operations(
     _: Reader,
     backend: Served,
-    job: Name | None = None,
+    view: Visible,
+    job: JobName | None = None,
     state: Literal["running", Outcome] | None = None,
     cursor: _Position = None,
     limit: Limit = 100,
 ) -> Page[LinkedOperation]:
-    page = await backend.ledger.operations(job, state, cursor, limit)
+    page = await view.operations(job, state, cursor, limit)
     return Page(items=tuple(map(backend.linked, page.items)), next=page.next)
 
 
@@ -200,9 +220,9 @@ async def cancel_operation(actor: Operator, backend: Served, id: OperationId) ->
 
 @router.get("/checkpoints")
 async def list_checkpoints(
-    _: Reader, backend: Served, job: Name | None = None, cursor: _Position = None, limit: Limit = 100
+    _: Reader, view: Visible, job: JobName | None = None, cursor: _Position = None, limit: Limit = 100
 ) -> Page[StoredCheckpoint]:
-    return await backend.ledger.checkpoints(job, cursor, limit)
+    return await view.checkpoints(job, cursor, limit)
 
 
 @router.get("/checkpoints/{id}")
@@ -217,23 +237,29 @@ async def remove_checkpoint(actor: Operator, backend: Served, id: OperationId) -
     return checkpoint
 
 
+@router.get("/usage")
+async def get_usage(_: Reader, backend: Served, view: Visible, job: JobName | None = None) -> Usage:
+    """How much of the store each job and each owner takes up."""
+    return await backend.meter.usage(view, job)
+
+
 @router.get("/audit/events")
-async def list_events(_: Reader, backend: Served, query: Annotated[_EventQuery, Query()]) -> Page[Event]:
+async def list_events(_: Reader, view: Visible, query: Annotated[_EventQuery, Query()]) -> Page[Event]:
     """Oldest first. Any event's `position` serves as a cursor."""
-    return await backend.ledger.audit.events(query, query.cursor or 0, query.limit)
+    return await view.events(query, query.cursor or 0, query.limit)
 
 
 @router.get("/audit/gpu-locks")
 async def list_gpu_locks(
     _: Reader,
-    backend: Served,
-    job: Name | None = None,
+    view: Visible,
+    job: JobName | None = None,
     held: bool = False,
     cursor: _Position = None,
     limit: Limit = 100,
 ) -> Page[GpuLock]:
     """Newest first. With `held`, only those whose end the ledger has not seen."""
-    return await backend.ledger.audit.gpu_locks(job, held, cursor, limit)
+    return await view.gpu_locks(job, held, cursor, limit)
 
 
 @router.get("/audit/verification")
@@ -248,20 +274,36 @@ async def rebuild_projections(_: Admin, backend: Served) -> Rebuilt:
     return await backend.ledger.audit.rebuild()
 
 
+@router.get("/caller")
+async def get_caller(_: Reader, view: Visible) -> Token:
+    """The name, role and limits that the request itself has."""
+    return view.caller
+
+
 @router.get("/tokens")
-async def list_tokens(_: Admin, backend: Served) -> list[Token]:
-    return await backend.ledger.tokens.all()
+async def list_tokens(_: Admin, view: Visible) -> list[Token]:
+    return await view.tokens()
 
 
 @router.post("/tokens", status_code=201)
-async def create_token(actor: Admin, backend: Served, body: NewToken) -> IssuedToken:
+async def create_token(actor: Admin, backend: Served, view: Visible, body: NewToken) -> IssuedToken:
     if body.name == ADMIN:
         raise Refused(f"{ADMIN} is the name of the token in the server's settings. Choose another name.")
-    return await backend.ledger.tokens.create(body.name, body.role, actor)
+    if not (caller := view.caller).includes(body):
+        held = [f"is limited to {caller.limits}"] if caller.limited else []
+        held += [f"expires at {caller.expires:%Y-%m-%d %H:%M:%S %Z}"] if caller.expires else []
+        raise HTTPException(
+            403,
+            f"the token {actor} {' and '.join(held)}, so it cannot make a wider one. "
+            f"Give {body.name} the same limits, or narrower ones.",
+        )
+    if body.has_expired(datetime.now(UTC)):
+        raise BadUsage(f"the token {body.name} would have expired already. Give a time that is yet to come.")
+    return await backend.ledger.tokens.create(body.name, body.role, actor, body)
 
 
 @router.delete("/tokens/{name}", status_code=204)
-async def revoke_token(actor: Admin, backend: Served, name: Name) -> None:
+async def revoke_token(actor: Admin, backend: Served, view: Visible, name: Name) -> None:
     if name == ADMIN:
         raise Refused(f"{ADMIN} is the token in the server's settings. Change RANKSNAP_TOKEN there instead.")
-    await backend.ledger.tokens.revoke(name, actor)
+    await backend.ledger.tokens.revoke(name, actor, view.caller)

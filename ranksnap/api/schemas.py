@@ -4,7 +4,8 @@ from typing import Annotated
 
 from pydantic import ConfigDict, Field, field_validator
 
-from ranksnap.model.access import Role
+from ranksnap.model.access import Role, Scope
+from ranksnap.model.audit import Moment
 from ranksnap.model.errors import BadUsage, NotFound, Refused, Unavailable
 from ranksnap.model.ids import Name, OperationId
 from ranksnap.model.includes import Includes
@@ -20,6 +21,7 @@ STATUSES = {BadUsage: 422, NotFound: 404, Refused: 409, Unavailable: 503}
 """How an error crosses HTTP. Any other is a 500."""
 
 _Gpu = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,128}$")]
+_Mark = Annotated[str, Field(pattern=r"^[A-Za-z0-9-]{0,64}$")]
 _Pause = Annotated[float, Field(gt=0, le=86_400, allow_inf_nan=False)]
 
 
@@ -54,6 +56,7 @@ class NewReplica(NewRestore):
 
 class NewMigration(_Body):
     node_map: dict[Name, Name] = Field(min_length=1)
+    dry_run: bool = False
     gpu_map: dict[_Gpu, _Gpu] = Field(default_factory=dict)
     max_pause_seconds: _Pause | None = None
     includes: Includes = ()
@@ -61,6 +64,10 @@ class NewMigration(_Body):
 
 class NewKill(_Body):
     force: bool = False
+
+
+class NewLogRead(_Body):
+    after: dict[_Mark, _Mark] = Field(default_factory=dict)
 
 
 class NewTrial(_Body):
@@ -75,9 +82,12 @@ class NewTrial(_Body):
         return nodes
 
 
-class NewToken(_Body):
+class NewToken(Scope, _Body):
+    model_config = _Body.model_config
+
     name: Name
     role: Role
+    expires: Moment | None = None
 
 
 class LinkedOperation(Operation):

@@ -15,6 +15,7 @@ from ranksnap import telemetry
 from ranksnap.api.app import create_app
 from ranksnap.api.backend import Backend
 from ranksnap.api.metrics import Metrics
+from ranksnap.api.usage import Meter
 from ranksnap.ledger import Ledger
 from ranksnap.model.errors import BadUsage, Refused, Unavailable
 from ranksnap.model.events import NewEvent, OperationFinished
@@ -60,7 +61,7 @@ async def serve(
     store = Store(settings.store, settings.encryption_keys)
     copier = Copier(guard := Guard(settings, store, ledger))
     temporal = await connect(settings, store)
-    backend = Backend(settings, ledger, temporal, Operations(temporal, store), store, metrics, guard)
+    backend = Backend(settings, ledger, temporal, Operations(temporal), store, metrics, guard, Meter(store))
     config = uvicorn.Config(
         create_app(backend),
         log_config=None,
@@ -126,7 +127,7 @@ def _log_end(operation: Operation) -> None:
     level = {"succeeded": logging.INFO, "failed": logging.ERROR}.get(operation.state, logging.WARNING)
     outcome = f"{operation.state}: {operation.error}" if operation.error else operation.state
     extra = {"job": operation.job, "operation": operation.id, "trace_id": operation.trace_id}
-    _log.log(level, "%s %s of job %s: %s", operation.kind, operation.id, operation.job, outcome, extra=extra)
+    _log.log(level, "%s %s of job %s: %s", operation.title, operation.id, operation.job, outcome, extra=extra)
 
 
 def _listen(url: str) -> socket.socket:

@@ -26,6 +26,7 @@ def _document(error: Exception, arguments: Sequence[str]) -> dict[str, object]:
         "kind": command if command != "cancel" else None,
         "job": None if subject.startswith(("-", "op-")) else subject,
         "state": "failed" if isinstance(error, _FOR_ATTENTION) else "refused",
+        "dry_run": "--dry-run" in arguments,
         "checkpoint": None,
         "rehearsed": None,
         "pause_seconds": None,

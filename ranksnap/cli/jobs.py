@@ -1,8 +1,9 @@
-"""`ranksnap ls`, `show`, `logs` and `rm`."""
+"""`ranksnap ls`, `show` and `rm`."""
 
 import itertools
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,7 +13,7 @@ from ranksnap.cli import options
 from ranksnap.cli.options import AsJson
 from ranksnap.cli.output import Table, answer, answer_in_table, plain, print_json, say, size
 from ranksnap.cli.session import session
-from ranksnap.model.errors import BadUsage, Refused, Unavailable
+from ranksnap.model.errors import BadUsage, NotFound, Refused, Unavailable
 from ranksnap.model.names import is_operation_id
 
 if TYPE_CHECKING:
@@ -27,21 +28,34 @@ def ls(
     limit: Annotated[int, typer.Option(min=1, max=10**9, help="How many operations.")] = 50,
     as_json: AsJson = False,
 ) -> None:
-    """List jobs and their checkpoints."""
+    """List jobs, their checkpoints, and how much of the store each job and each owner takes up."""
     with session() as api:
         named = [] if job is None else [api.job(job)]
         if operations:
             found = list(itertools.islice(api.operations(job), limit))
             header = ("OPERATION", "KIND", "JOB", "STATE", "REQUESTED", "ACTOR", "PAUSE")
-            rows = ((o.id, o.kind, o.job, o.state, o.requested, o.actor, o.pause_seconds) for o in found)
+            rows = ((o.id, o.title, o.job, o.state, o.requested, o.actor, o.pause_seconds) for o in found)
             answer_in_table(as_json, {"operations": found}, header, rows)
             return
         jobs, checkpoints = named or list(api.jobs()), list(api.checkpoints(job))
+        usage = None
+        with suppress(NotFound):  # from a server of an earlier release
+            usage = api.usage(job)
     if as_json:
-        print_json({"jobs": jobs, "checkpoints": checkpoints})
+        print_json({"jobs": jobs, "checkpoints": checkpoints, "usage": usage})
         return
-    Table(("JOB", "STATE", "NODES", "OPERATION", "CHECKPOINT", "CHANGED")).print(
-        (j.name, j.state, _nodes([m.node for m in j.members], j.size), j.operation, j.checkpoint, j.updated)
+    stored = {use.job: size(use.stored_bytes) for use in usage.jobs} if usage else {}
+    Table(("JOB", "STATE", "NODES", "OPERATION", "CHECKPOINT", "CHANGED", "OWNER", "IN STORE")).print(
+        (
+            j.name,
+            j.state,
+            _nodes([m.node for m in j.members], j.size),
+            j.operation,
+            j.checkpoint,
+            j.updated,
+            j.owner or None,
+            stored.get(j.name),
+        )
         for j in jobs
     )
     if checkpoints:
@@ -59,6 +73,13 @@ def ls(
             )
             for c in checkpoints
         )
+    if usage and usage.owners and job is None:
+        print()
+        Table(("OWNER", "CHECKPOINTS", "SIZE", "IN STORE")).print(
+            (use.owner, use.checkpoints, size(use.size), size(use.stored_bytes)) for use in usage.owners
+        )
+    if usage and not usage.complete:
+        say("ranksnap: the store has not said what removed checkpoints have left, so IN STORE may be low.")
 
 
 def _nodes(names: list[str], size: int) -> str:
@@ -133,24 +154,6 @@ def _write_page(
     except OSError as error:
         raise Refused(f"cannot write {file!r}: {error.strerror}. Give --html another file.") from None
     say(f"Wrote {file}")
-
-
-def logs(subject: Annotated[str, typer.Argument(metavar="JOB|ID")], as_json: AsJson = False) -> None:
-    """Print what a job has written, node by node; or CRIU's logs of an operation's failed steps."""
-    with session() as api:
-        found = api.criu_logs(subject) if is_operation_id(subject) else api.logs(subject)
-    if not found and is_operation_id(subject):
-        say(f"No dump, rehearsal or restore failed in {subject}, so no log of CRIU's was kept.")
-    if as_json:
-        print_json(found)
-    for log in found:
-        if not as_json:
-            say(f"==> {log.node} <==")
-            sys.stdout.buffer.write(log.text.encode(errors="replace"))
-            sys.stdout.flush()
-        if log.error:
-            say(f"ranksnap: no log from {log.node}: {log.error}")
-    raise typer.Exit(1 if found and all(log.error for log in found) else 0)
 
 
 def rm(checkpoint: Annotated[str, typer.Argument(metavar="CHECKPOINT")], as_json: AsJson = False) -> None:

@@ -107,9 +107,10 @@ def _summary(body: ev.EventBody) -> str:
             )
         case ev.OperationRequested():
             asked = body.request.model_dump(
-                exclude_defaults=True, exclude={"id", "kind", "job", "actor", "trace_id"}
+                exclude_defaults=True,
+                exclude={"id", "kind", "job", "actor", "trace_id", "owner", "visitor_groups"},
             )
-            return " ".join([body.request.kind, *(f"{name}={json.dumps(v)}" for name, v in asked.items())])
+            return " ".join([body.request.title, *(f"{name}={json.dumps(v)}" for name, v in asked.items())])
         case ev.CancellationRequested():
             return ""
         case ev.StepEnded():
@@ -137,9 +138,10 @@ def _summary(body: ev.EventBody) -> str:
         case ev.BandwidthMeasured():
             return f"{report.rates(body.bandwidth)}: {body.bandwidth.verdict}"
         case ev.OperationFinished():
-            return body.outcome + (f": {body.error}" if body.error else "")
+            return body.outcome + " (dry run)" * body.dry_run + (f": {body.error}" if body.error else "")
         case ev.TokenCreated():
-            return f"{body.name}, {body.role}"
+            until = f"until {body.expires.isoformat(timespec='seconds')}" if body.expires else ""
+            return ", ".join(filter(None, [body.name, body.role, body.limits, until]))
         case ev.TokenRevoked():
             return body.name
         case ev.RequestDenied():
@@ -159,7 +161,7 @@ def _rehearsed(was: bool) -> str:
 def _rollback(operation: Operation) -> Row:
     failed = next((step for step in operation.steps if step.state == "failed"), None)
     where = (failed.step, failed.node) if failed else (None, None)
-    return operation.requested, operation.job, operation.id, operation.kind, *where, operation.error
+    return operation.requested, operation.job, operation.id, operation.title, *where, operation.error
 
 
 def _descent(link: Descent) -> Row:

@@ -43,13 +43,18 @@ def checkpoint(
     ] = False,
     include: _Includes = None,
     max_pause: _MaxPause = None,
+    wait: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Wait this long for a job that is joining or busy.")
+    ] = None,
     key: _Key = None,
     as_json: AsJson = False,
 ) -> None:
     """Save a running job."""
-    from ranksnap.api.schemas import NewCheckpoint
-    from ranksnap.cli.waiting import see_through
+    from ranksnap.api.schemas import LinkedOperation, NewCheckpoint
+    from ranksnap.cli.patience import when_free
+    from ranksnap.cli.waiting import outcome, reported
 
+    seconds = options.seconds(wait, "--wait")
     with session() as api:
         body = NewCheckpoint(
             stop=stop,
@@ -58,7 +63,12 @@ def checkpoint(
             includes=options.paths(include, "--include"),
             max_pause_seconds=options.seconds(max_pause, "--max-pause"),
         )
-        operation = see_through(api, lambda: api.checkpoint(job, body, key), as_json)
+
+        def conduct(key: str | None) -> LinkedOperation:
+            return outcome(api, lambda: api.checkpoint(job, body, key), [])
+
+        operation = when_free(api, job, seconds, key, conduct) if seconds else conduct(key)
+        reported(api, operation, as_json)
     raise typer.Exit(_EXIT_CODES[operation.state])
 
 

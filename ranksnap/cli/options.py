@@ -36,13 +36,13 @@ def seconds(text: str | None, option: str) -> float | None:
     return value
 
 
-def moment(text: str | None, option: str) -> datetime | None:
-    """`2h` ago, a date, or ISO 8601. With no zone, it is local time."""
+def moment(text: str | None, option: str, *, ahead: bool = False) -> datetime | None:
+    """`2h` ago or ahead, a date, or ISO 8601. With no zone, it is local time."""
     if text is None:
         return None
     try:
         if (ago := _span(text)) is not None:
-            return datetime.now(UTC) - timedelta(seconds=ago)
+            return datetime.now(UTC) - timedelta(seconds=-ago if ahead else ago)
         return datetime.fromisoformat(text).astimezone(UTC)
     except (ValueError, OverflowError):
         raise BadUsage(

@@ -16,6 +16,7 @@ from ranksnap.cli.output import size
 from ranksnap.cli.timeline import Bar, Timeline
 from ranksnap.model.bandwidth import Figure
 from ranksnap.model.job import NodeLog
+from ranksnap.model.operation import DRY_RUN_NOTE
 from ranksnap.model.retention import StoredCheckpoint
 
 # Neighbouring steps must differ, and red is kept for failures.
@@ -62,6 +63,7 @@ def render(operation: LinkedOperation, saved: StoredCheckpoint | None, logs: Seq
     return template.render(
         operation=operation,
         saved=saved,
+        dry_run_note=DRY_RUN_NOTE,
         rehearsal=report.rehearsal(operation, saved),
         timeline=timeline,
         ticks=_ticks(timeline.seconds),

@@ -66,12 +66,14 @@ def print_operation(operation: LinkedOperation, saved: StoredCheckpoint | None) 
     outcome = words(operation.state)
     if operation.finished:
         outcome += f" in {(operation.finished - operation.requested).total_seconds():.2f} s"
-    print(f"{operation.kind} {operation.id} of job {operation.job}: {outcome}")
+    print(f"{operation.title} {operation.id} of job {operation.job}: {outcome}")
     Table(indent="  ").print(step_rows(operation.steps))
     Table().print(_facts(operation, saved))
 
 
 def _facts(operation: LinkedOperation, saved: StoredCheckpoint | None) -> Iterator[Row]:
+    if operation.dry_run:
+        yield "dry run:", "it only checked. Nothing was saved, and the job was not paused"
     if operation.checkpoint:
         yield "checkpoint:", operation.checkpoint
     if operation.pause_seconds is not None:

@@ -9,6 +9,7 @@ from ranksnap.cli.options import AsJson, JobName
 from ranksnap.cli.output import answer, answer_in_table, print_json, say, size
 from ranksnap.cli.session import session
 from ranksnap.model.errors import BadUsage, NotFound
+from ranksnap.model.names import short
 
 if TYPE_CHECKING:
     from ranksnap.api.client import Client
@@ -103,8 +104,14 @@ def run(
 ) -> None:
     """Apply the policies now, to one job or to all. The server also does so by itself."""
     with session() as api:
-        jobs = [job] if job is not None else sorted({checkpoint.job for checkpoint in api.checkpoints()})
+        jobs = [job] if job is not None else _with_checkpoints(api)
         (_show_plans if dry_run else _apply)(api, jobs, as_json)
+
+
+def _with_checkpoints(api: "Client") -> list[str]:
+    jobs = list(api.jobs())
+    shared = {short(job.name) for job in jobs if "@" in job.name}
+    return [job.address if job.name in shared else job.name for job in jobs if job.checkpoint]
 
 
 def _show_plans(api: "Client", jobs: list[str], as_json: bool) -> None:
@@ -123,7 +130,9 @@ def _show_plans(api: "Client", jobs: list[str], as_json: bool) -> None:
         for plan in plans
         for f in plan.fates
     )
-    answer_in_table(as_json, plans, header, rows)
+    answer_in_table(as_json, [dict(plan, dry_run=True) for plan in plans], header, rows)
+    if not as_json:
+        say("This was a dry run: nothing was removed.")
 
 
 def _apply(api: "Client", jobs: list[str], as_json: bool) -> None:

@@ -25,11 +25,16 @@ def session() -> Iterator["Client"]:
 
     from ranksnap import telemetry
     from ranksnap.api.client import Client
+    from ranksnap.cli import tickets
 
     found = configuration.load()
+    url, token, renew = found.api, found.token, None
+    if not token and (issued := tickets.ask()):
+        token, renew = issued["secret"], tickets.renew
+        url = url if "api" in found.model_fields_set else issued["api"] or url
     with (
         telemetry.command_span(get_current_context().command_path) as headers,
-        Client(found.api, found.token, headers) as api,
+        Client(url, token, headers, renew) as api,
     ):
         try:
             yield api

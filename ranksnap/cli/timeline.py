@@ -76,6 +76,7 @@ class Timeline:
         self.bars = sorted((bar for lane in self.lanes for bar in lane.bars), key=lambda bar: bar.start)
         elapsed = ((operation.finished or datetime.now(UTC)) - operation.requested).total_seconds()
         self.seconds = max(elapsed, 0.001, *(bar.end for bar in self.bars))
+        self._caption = "(dry run)" if operation.dry_run else ""
         self.pauses = list(self._pauses(operation))
 
     def _pauses(self, operation: Operation) -> Iterator[tuple[float, float]]:
@@ -122,7 +123,7 @@ class Timeline:
                     cells[cell] = mark
             return f"{plain(label):{indent}}|{''.join(cells)}|"
 
-        yield f"{'':{indent}}0 s{f'{self.seconds:.2f} s':>{width - 1}}"
+        yield f"{self._caption:{indent}}0 s{f'{self.seconds:.2f} s':>{width - 1}}"
         if self.pauses:
             yield row("pause window", self.pauses, "#")
         for lane, reason in chosen:

@@ -34,7 +34,7 @@ class _Progress:
             checking = all(step.step in _CHECKS for step in operation.steps)
             if checking and now - self._began < _QUIET_SECONDS:
                 return
-            say(f"{operation.kind} {operation.id} of job {operation.job} is running")
+            say(f"{operation.title} {operation.id} of job {operation.job} is running")
             if operation.temporal_ui:
                 say(f"  {operation.temporal_ui}")
             self._shown, self._spoke = 0, now
@@ -48,9 +48,8 @@ class _Progress:
 
 
 @contextlib.contextmanager
-def _interrupts() -> Iterator[list[int]]:
+def _interrupts(noted: list[int]) -> Iterator[None]:
     """The first Ctrl-C is only noted, since a request in flight may start an operation all the same."""
-    noted: list[int] = []
 
     def note(number: int, _: object) -> None:
         noted.append(number)
@@ -58,17 +57,24 @@ def _interrupts() -> Iterator[list[int]]:
 
     before = signal.signal(signal.SIGINT, note)
     try:
-        yield noted
+        yield
     finally:
         signal.signal(signal.SIGINT, before)
 
 
 def see_through(api: Client, start: Callable[[], LinkedOperation], as_json: bool) -> LinkedOperation:
-    """Start an operation, wait for it, and report. It is still `running` if we lost sight of it."""
-    with _interrupts() as interrupts:
+    """Start an operation, wait for it, and report."""
+    return reported(api, outcome(api, start, []), as_json)
+
+
+def outcome(api: Client, start: Callable[[], LinkedOperation], interrupts: list[int]) -> LinkedOperation:
+    """It is still `running` if we lost sight of it. A Ctrl-C is added to `interrupts`."""
+    with _interrupts(interrupts):
         operation = start()
-        if operation.state == "running":
-            operation = _wait(api, operation, interrupts)
+        return _wait(api, operation, interrupts) if operation.state == "running" else operation
+
+
+def reported(api: Client, operation: LinkedOperation, as_json: bool) -> LinkedOperation:
     if as_json:
         print_json(operation)
     elif operation.state not in ("refused", "running"):
@@ -78,7 +84,7 @@ def see_through(api: Client, start: Callable[[], LinkedOperation], as_json: bool
         report.print_operation(operation, saved)
     reasons = (operation.error or "").splitlines()
     for reason in filter(None, reasons) if operation.state == "refused" else reasons[:1]:
-        say(f"ranksnap: {operation.kind} {report.words(operation.state)}: {reason}")
+        say(f"ranksnap: {operation.title} {report.words(operation.state)}: {reason}")
     for line in reasons[1:] if operation.state != "refused" else ():
         say(f"  {line}")
     return operation

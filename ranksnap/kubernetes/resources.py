@@ -55,6 +55,7 @@ class Condition(Document):
 class Status(Document):
     phase: Literal["Pending", "Running", "Succeeded", "Refused", "RolledBack", "Failed"] = "Pending"
     operation: str | None = None
+    dry_run: bool | None = None
     checkpoint: str | None = None
     rehearsed: bool | None = None
     step: str | None = None

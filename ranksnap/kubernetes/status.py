@@ -13,12 +13,13 @@ _MOST_WARNINGS = 20
 
 def of_operation(resource: Resource, operation: Operation) -> Status:
     phase = operation.state.title().replace("_", "")
-    named = f"{operation.kind} {operation.id}"
+    named = f"{operation.title} {operation.id}"
     running, succeeded = operation.state == "running", operation.state == "succeeded"
     message = operation.error or f"{named} {'is running' if running else operation.state}"
     return Status(
         phase=phase,
         operation=operation.id,
+        dry_run=operation.dry_run or None,
         checkpoint=operation.checkpoint,
         rehearsed=operation.rehearsed,
         step=operation.steps[-1].step if operation.steps else None,
@@ -28,7 +29,9 @@ def of_operation(resource: Resource, operation: Operation) -> Status:
         warnings=tuple(text[:_LONGEST_TEXT] for text in operation.warnings[:_MOST_WARNINGS]) or None,
         conditions=(
             _condition(resource, "Accepted", True, "Started", f"{named} of job {operation.job}"),
-            _condition(resource, "Complete", succeeded, phase, message),
+            _condition(
+                resource, "Complete", succeeded, f"DryRun{phase}" if operation.dry_run else phase, message
+            ),
             _condition(resource, "Failed", not (running or succeeded), phase, message),
         ),
     )

@@ -111,7 +111,6 @@ class Lab:
             raise NotFound(f"the lab has no node {name!r}. Its nodes are {', '.join(nodes)}.")
         endpoints = self.services.endpoints
         settings = {"RANKSNAP_TOKEN": endpoints.token, **self._settings(nodes[name], layout)}
-        settings |= seen_from_nodes({"RANKSNAP_API": endpoints.api})
         folder = "/"
         with suppress(FileNotFoundError):
             folder = os.getcwd()

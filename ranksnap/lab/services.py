@@ -116,6 +116,7 @@ class Services:
             "RANKSNAP_STORE": self.store,
             "RANKSNAP_TOOLS": str(paths.tools()),
             "RANKSNAP_TEMPORAL": self.endpoints.temporal,
+            "RANKSNAP_API": self.endpoints.api,
         }
 
     def _settle_endpoints(self) -> Endpoints:

@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, RowMapping, Select, func, select, union
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from ranksnap.ledger import log, projection_tables, tables
-from ranksnap.ledger.database import Database, matching, newest
+from ranksnap.ledger.database import ALL, Among, Database, matching, newest
 from ranksnap.ledger.overview import LIVE_JOBS, TOTALS
 from ranksnap.ledger.projection import Projection
 from ranksnap.ledger.storable import term
@@ -28,7 +28,9 @@ class Audit:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    async def events(self, wanted: EventFilter, after: int = 0, limit: int = 100) -> Page[Event]:
+    async def events(
+        self, wanted: EventFilter, after: int = 0, limit: int = 100, among: Among = ALL
+    ) -> Page[Event]:
         """Oldest first. Asking again after the last position seen never misses an event."""
         if wanted.since:
             column = events.c
@@ -37,22 +39,22 @@ class Audit:
             if not start:
                 return Page(items=())
             after = max(after, start[0]["position"] - 1)
-        return await self._database.page(_search(wanted, after), limit, _without_secrets)
+        return await self._database.page(_search(wanted, after).where(among), limit, _without_secrets)
 
-    async def job_as_of(self, name: str, time: datetime) -> Job:
+    async def job_as_of(self, name: str, time: datetime, among: Among = ALL) -> Job:
         state = Projection()
-        async for row in self._rows(events.c.stream == term(name), events.c.time <= time):
+        async for row in self._rows(events.c.stream == term(name), events.c.time <= time, among):
             state.apply(log.decode(row))
             state.operations = {id: t for id, t in state.operations.items() if t.operation.state == "running"}
         if name not in state.jobs:
             raise NotFound(f"there was no job named {term(name)} at {time.isoformat(timespec='seconds')}.")
         return state.jobs[name]
 
-    async def lineage(self, job: str) -> list[Descent]:
+    async def lineage(self, job: str, among: Among = ALL) -> list[Descent]:
         links: list[Descent] = []
         state, parent = Projection(), None
         shaping = events.c.type.in_(["node_joined", "node_left", "checkpoint_committed", "job_restored"])
-        async for row in self._rows(events.c.stream == term(job), shaping):
+        async for row in self._rows(events.c.stream == term(job), shaping, among):
             state.apply(event := log.decode(row))
             link = partial(Descent, time=event.time, operation=event.operation, actor=event.actor)
             match body := event.body:
@@ -87,12 +89,17 @@ class Audit:
             return await log.ever_committed(connection, checkpoints)
 
     async def gpu_locks(
-        self, job: str | None = None, held: bool = False, before: int | None = None, limit: int = 100
+        self,
+        job: str | None = None,
+        held: bool = False,
+        before: int | None = None,
+        limit: int = 100,
+        among: Among = ALL,
     ) -> Page[GpuLock]:
         """Newest first."""
         column = tables.gpu_locks.c
         seconds = func.date_part("epoch", column.released - column.locked).label("seconds")
-        query = newest(tables.gpu_locks, before, job=job).add_columns(seconds)
+        query = newest(tables.gpu_locks, before, job=job).where(among).add_columns(seconds)
         if held:
             query = query.where(column.released.is_(None))
         return await self._database.page(query, limit, lambda row: GpuLock.model_validate(dict(row)))

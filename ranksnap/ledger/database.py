@@ -8,7 +8,19 @@ from typing import Any, TypeVar
 from urllib.parse import parse_qs, urlsplit
 
 import asyncpg
-from sqlalchemy import Connection, Executable, RowMapping, Select, Table, exc, func, select, text
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Executable,
+    RowMapping,
+    Select,
+    Table,
+    exc,
+    func,
+    select,
+    text,
+    true,
+)
 from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
 
 from ranksnap import migrations
@@ -36,6 +48,9 @@ _OF_THE_STATEMENT = ("21", "22", "23", "42", "54", "P0")
 _OF_THE_SCHEMA = ("42501", "42P01", "42703")
 
 _Item = TypeVar("_Item")
+Among = ColumnElement[bool]
+"""The rows that a listing may hold."""
+ALL: Among = true()
 
 
 class Database:

@@ -8,8 +8,9 @@ from sqlalchemy import RowMapping, Table, select
 
 from ranksnap.ledger import gaps, projection_tables, rules, tables
 from ranksnap.ledger.audit import Audit
-from ranksnap.ledger.database import Database, newest
+from ranksnap.ledger.database import ALL, Among, Database, newest
 from ranksnap.ledger.mending import Mending
+from ranksnap.ledger.names import Names
 from ranksnap.ledger.retention import Retention
 from ranksnap.ledger.storable import term
 from ranksnap.ledger.tokens import Tokens
@@ -33,6 +34,8 @@ class Ledger:
         self._writer = Writer(self._database, listener)
         self.audit = Audit(self._database)
         self.mending = Mending(self._database)
+        self.names = Names(self._database)
+        self.rows = self._database.rows
         self.tokens = Tokens(self._database, self._writer)
         self.retention = Retention(self._database, self._writer)
 
@@ -104,7 +107,7 @@ class Ledger:
     async def job(self, name: str) -> Job:
         if row := await self._row(tables.jobs, name):
             return Job.model_validate_json(row["document"])
-        raise NotFound(f"there is no job named {term(name)}. `ranksnap ls` lists the jobs.")
+        raise rules.no_job(term(name))
 
     async def operation(self, id: str) -> Operation:
         row = await self._operation_row(id)
@@ -133,24 +136,29 @@ class Ledger:
         query = select(column.document).where(column.state == "running").order_by(column.position)
         return [Operation.model_validate_json(row["document"]) for row in await self._database.rows(query)]
 
-    async def jobs(self, after: str | None = None, limit: int = 100) -> Page[Job]:
+    async def jobs(self, after: str | None = None, limit: int = 100, among: Among = ALL) -> Page[Job]:
         """By name."""
         query = select(tables.jobs).where(tables.jobs.c.job > term(after or "")).order_by(tables.jobs.c.job)
-        return await self._database.page(query, limit, _document(Job), cursor="job")
+        return await self._database.page(query.where(among), limit, _document(Job), cursor="job")
 
     async def operations(
-        self, job: str | None = None, state: str | None = None, before: int | None = None, limit: int = 100
+        self,
+        job: str | None = None,
+        state: str | None = None,
+        before: int | None = None,
+        limit: int = 100,
+        among: Among = ALL,
     ) -> Page[Operation]:
         """Newest first."""
-        query = newest(tables.operations, before, job=job, state=state)
+        query = newest(tables.operations, before, job=job, state=state).where(among)
         page = await self._database.page(query, limit, _document(Operation))
         return Page(items=await self._with_steps(page.items), next=page.next)
 
     async def checkpoints(
-        self, job: str | None = None, before: int | None = None, limit: int = 100
+        self, job: str | None = None, before: int | None = None, limit: int = 100, among: Among = ALL
     ) -> Page[StoredCheckpoint]:
         """Those that still exist, newest first."""
-        query = newest(tables.checkpoints, before, job=job)
+        query = newest(tables.checkpoints, before, job=job).where(among)
         return await self._database.page(query, limit, _document(StoredCheckpoint))
 
     async def _with_steps(self, operations: Sequence[Operation]) -> tuple[Operation, ...]:
@@ -160,7 +168,7 @@ class Ledger:
     async def _operation_row(self, id: str) -> RowMapping:
         if row := await self._row(tables.operations, id):
             return row
-        raise NotFound(f"there is no operation {term(id)}. `ranksnap ls --operations` lists them.")
+        raise rules.no_operation(term(id))
 
     async def _row(self, table: Table, key: str) -> RowMapping | None:
         (column,) = table.primary_key

@@ -14,7 +14,14 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from ranksnap.ledger.tables import EVENT_COLUMNS, events, head
 from ranksnap.model.errors import Refused
-from ranksnap.model.events import CheckpointCommitted, Event, EventBody, NewEvent, OperationRequested
+from ranksnap.model.events import (
+    CheckpointCommitted,
+    Event,
+    EventBody,
+    NewEvent,
+    OperationRequested,
+    TokenCreated,
+)
 
 SCHEMA_VERSION = 4
 """The newest that this release reads. A defaulted field can be added without raising it."""
@@ -42,6 +49,8 @@ def _schema_version(body: EventBody) -> int:
         return 3
     if isinstance(body, CheckpointCommitted) and body.origin:
         return 4
+    if isinstance(body, TokenCreated) and (body.limited or body.expires):
+        return 4  # an older server would rebuild it with no limits
     return _VERSIONS.get(body.type, 1)
 
 

@@ -138,8 +138,10 @@ class Projection:
                 requested=event.time,
                 checkpoint=request.checkpoint or newest,
                 replica_of=request.replica.source.job if request.replica else None,
+                dry_run=request.only_checks,
+                busy=bool(self.rival(event.job, request.kind)),
             )
-            self.operations[request.id] = Tracked(operation, request, not self.rival(event.job, request.kind))
+            self.operations[request.id] = Tracked(operation, request, not operation.busy)
         if (tracked := self._tracked(event)) is None:
             return
         match body:
@@ -229,7 +231,7 @@ class Projection:
         match body := event.body:
             case ev.TokenCreated():
                 self.tokens[body.name] = (
-                    Token(name=body.name, role=body.role, created=event.time),
+                    Token(name=body.name, role=body.role, created=event.time, **body.scope()),
                     body.digest,
                 )
             case ev.TokenRevoked():

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from sqlalchemy import RowMapping, select, text
 
 from ranksnap.ledger import projection_tables, rules, tables
-from ranksnap.ledger.database import Database
+from ranksnap.ledger.database import ALL, Among, Database
 from ranksnap.ledger.projection import Projection
 from ranksnap.ledger.storable import term
 from ranksnap.ledger.writer import Writer
@@ -60,11 +60,15 @@ class Retention:
         event = ev.NewEvent.now(job or ev.ACCESS_STREAM, ev.RetentionSet(policy=policy), actor, trace_id)
         await self._writer.record([event], changes_something)
 
-    async def policies(self, after: str | None = None, limit: int = 100) -> Page[JobPolicy]:
+    async def policies(
+        self, after: str | None = None, limit: int = 100, among: Among = ALL
+    ) -> Page[JobPolicy]:
         """Those of single jobs, by name."""
         column = tables.policies.c
         query = select(tables.policies).where(column.job > term(after or ""), column.job != ev.ACCESS_STREAM)
-        return await self._database.page(query.order_by(column.job), limit, _job_policy, cursor="job")
+        return await self._database.page(
+            query.where(among).order_by(column.job), limit, _job_policy, cursor="job"
+        )
 
     async def default(self) -> Policy:
         query = select(tables.policies.c.document).where(tables.policies.c.job == ev.ACCESS_STREAM)

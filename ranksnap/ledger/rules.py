@@ -16,18 +16,29 @@ from ranksnap.model.retention import last_rehearsed
 _REVIVING = ("restore", "migrate")
 
 
+def no_job(name: str) -> NotFound:
+    return NotFound(f"there is no job named {name}. `ranksnap ls` lists the jobs.")
+
+
+def no_operation(id: str) -> NotFound:
+    return NotFound(f"there is no operation {id}. `ranksnap ls --operations` lists them.")
+
+
 def no_checkpoint(checkpoint: str) -> NotFound:
     return NotFound(f"there is no checkpoint {checkpoint}. `ranksnap ls` lists those that exist.")
 
 
 def one_operation_at_a_time(state: Projection, event: NewEvent) -> NewEvent | None:
     assert isinstance(event.body, OperationRequested)
+    job, owner = state.jobs.get(event.job), event.body.request.owner
+    if job and owner and job.owner != owner:
+        raise no_job(event.job)
     if (other := state.rival(event.job, event.body.request.kind)) is None:
         return None
     busy, asked = other.operation, event.body.request.id
     refusal = OperationFinished(
         outcome="refused",
-        error=f"job {event.job} is busy with {busy.kind} {busy.id}. "
+        error=f"job {event.job} is busy with {busy.title} {busy.id}. "
         f"Wait for it, or run `ranksnap cancel {busy.id}`.",
     )
     return event.replace(key=f"busy:{asked}", operation=asked, body=refusal)

@@ -67,6 +67,7 @@ class Attempt(Record):
     """Set for the restore that makes a replica."""
     includes: tuple[str, ...] = ()
     """What `checkpoint --include` adds to the paths that the job was started with."""
+    visitor_groups: tuple[int, ...] | None = None
     part: str = ""
     """In a call to a node: which of the job's members there is meant, as `model/places.py` explains."""
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self, get_args
 
 from pydantic import Field
 
-from ranksnap.model.access import Role
+from ranksnap.model.access import Role, Scope
 from ranksnap.model.bandwidth import Bandwidth
 from ranksnap.model.job import Departure, Member
 from ranksnap.model.operation import Checkpoint, OperationRequest, Outcome
@@ -128,9 +128,10 @@ class OperationFinished(Record):
     error: str | None = None
     warnings: tuple[str, ...] = ()
     pause_seconds: float | None = None
+    dry_run: bool = False
 
 
-class TokenCreated(Record):
+class TokenCreated(Scope):
     type: Literal["token_created"] = "token_created"
     name: str
     role: Role
@@ -217,6 +218,8 @@ class NewEvent(Record):
     actor: str
     trace_id: str | None = None
     body: EventBody
+    may_rename: bool = False
+    """For a join: the agent will take `NAME@OWNER` if the name is another owner's. It is not recorded."""
 
     @classmethod
     def now(cls, job: str, body: EventBody, actor: str, trace_id: str | None = None) -> Self:

@@ -1,12 +1,13 @@
 """Ids of operations and workflows, and the field types that check names and ids."""
 
 import secrets
+from collections.abc import Callable
 from typing import Annotated
 
 from pydantic import AfterValidator
 
 from ranksnap.model.errors import BadUsage
-from ranksnap.model.names import check_name, is_operation_id
+from ranksnap.model.names import check_job, check_name, is_operation_id
 
 
 def new_operation_id() -> str:
@@ -22,15 +23,18 @@ def criu_log_key(operation: str, node: str, step: str) -> str:
     return f"criu/{operation}/{node}/{step}.log"
 
 
-def _valid_name(name: str) -> str:
-    try:
-        return check_name(name)
-    except BadUsage as error:
-        raise ValueError(str(error)) from None
+def _valid(check: Callable[[str], str]) -> AfterValidator:
+    def validate(name: str) -> str:
+        try:
+            return check(name)
+        except BadUsage as error:
+            raise ValueError(str(error)) from None
+
+    return AfterValidator(validate)
 
 
-def _valid_place(place: str) -> str:
-    return "/".join(map(_valid_name, place.split("/", 1)))
+def _check_place(place: str) -> str:
+    return "/".join(map(check_name, place.split("/", 1)))
 
 
 def _valid_operation_id(text: str) -> str:
@@ -39,6 +43,8 @@ def _valid_operation_id(text: str) -> str:
     return text
 
 
-Name = Annotated[str, AfterValidator(_valid_name)]
-Place = Annotated[str, AfterValidator(_valid_place)]
+Name = Annotated[str, _valid(check_name)]
+JobName = Annotated[str, _valid(check_job)]
+"""Of a job that exists, and so may have `@OWNER` after it."""
+Place = Annotated[str, _valid(_check_place)]
 OperationId = Annotated[str, AfterValidator(_valid_operation_id)]

@@ -3,8 +3,9 @@
 from datetime import datetime
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, computed_field
 
+from ranksnap.model.names import qualified
 from ranksnap.model.record import Record
 from ranksnap.model.replica import Source
 
@@ -51,6 +52,20 @@ class Job(Record):
     source: Source | None = None
     """For a replica: what it began as a copy of."""
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def owner(self) -> str:
+        return self.members[0].user if self.members else ""
+
+    @property
+    def address(self) -> str:
+        """A name that means this job, whoever else uses its short one."""
+        return qualified(self.name, self.owner) if self.owner and "@" not in self.name else self.name
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self.live or self.checkpoint or self.operation)
+
     @property
     def live(self) -> tuple[Member, ...]:
         return tuple(member for member in self.members if member.left is None)
@@ -77,3 +92,13 @@ class NodeLog(Record):
     text: str = ""
     error: str | None = None
     """Why it could not be read."""
+
+
+class LogTail(Record):
+    """What a job has written since a reader last asked."""
+
+    logs: tuple[NodeLog, ...]
+    after: dict[str, str]
+    """To be sent with the next request."""
+    ended: bool
+    """The job runs nowhere, and no operation is bringing it back."""

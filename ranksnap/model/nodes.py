@@ -37,3 +37,16 @@ class LogOrder(Record):
     keeper: str
     blob: str
     """Where in the store to put it: a job's output does not belong in a workflow's history."""
+    after: str | None = None
+    """A mark from the last answer, or empty at first. With None, the answer is the bare log."""
+
+    def pack(self, data: bytes, mark: str, skipped: bool) -> bytes:
+        """It begins with the blob's random name, which no job's output does."""
+        return f"{self.blob} {mark} {skipped:d}\n".encode() + data
+
+    def unpack(self, answer: bytes) -> tuple[bytes, str, bool] | None:
+        if not answer.startswith(f"{self.blob} ".encode()):
+            return None
+        head, _, data = answer.partition(b"\n")
+        _, mark, skipped = head.decode().split(" ")
+        return data, mark, skipped == "1"

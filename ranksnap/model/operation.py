@@ -6,7 +6,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from ranksnap.model.bandwidth import Bandwidth
-from ranksnap.model.ids import Name, OperationId, Place
+from ranksnap.model.ids import JobName, OperationId, Place
 from ranksnap.model.includes import Includes
 from ranksnap.model.job import Member
 from ranksnap.model.record import Record
@@ -17,13 +17,19 @@ Kind = Literal["checkpoint", "restore", "migrate", "kill", "verify"]
 Outcome = Literal["succeeded", "rolled_back", "refused", "failed"]
 """`rolled_back` and `refused` leave the job as it was. After `failed`, a rank needs attention."""
 
+DRY_RUN_NOTE = "This is a dry run: it only checks. Nothing is saved, and the job is not paused."
+
+
+def _title(kind: Kind, dry_run: bool) -> str:
+    return f"{kind} (dry run)" if dry_run else kind
+
 
 class OperationRequest(Record):
     """The input of every operation's workflow."""
 
     id: OperationId
     kind: Kind
-    job: Name
+    job: JobName
     actor: str = "temporal"
     trace_id: str | None = None
 
@@ -46,6 +52,19 @@ class OperationRequest(Record):
     """For a restart: the `run` processes that wait to take the job over."""
     replica: Replica | None = None
     """For a restore: the checkpoint is another job's, and this job is to begin as a copy of it."""
+    owner: str | None = None
+    """Whose the job was when a limited caller asked. It is refused if the name has changed hands since."""
+    visitor_groups: tuple[int, ...] | None = None
+    """Set where a node's user asked with no token. The job comes back only with groups among these."""
+
+    @property
+    def only_checks(self) -> bool:
+        """Earlier releases carried out any other kind, whatever its request said."""
+        return self.dry_run and self.kind in ("checkpoint", "migrate")
+
+    @property
+    def title(self) -> str:
+        return _title(self.kind, self.only_checks)
 
     @model_validator(mode="after")
     def _fits_its_kind(self) -> Self:
@@ -89,6 +108,15 @@ class Operation(Record):
     bandwidth: Bandwidth = Field(default_factory=Bandwidth)
     replica_of: str | None = None
     """For a restore that makes a replica: the job whose checkpoint it is."""
+    dry_run: bool = False
+    """It only checked. Its success saved and moved nothing."""
+    busy: bool = False
+    """It was refused only because another operation had the job."""
+
+    @property
+    def title(self) -> str:
+        """Its kind, as people are to read it."""
+        return _title(self.kind, self.dry_run)
 
 
 class Checkpoint(Record):

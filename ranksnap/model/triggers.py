@@ -31,6 +31,8 @@ class Choice(Record):
     """Why it starts afresh, though there is a checkpoint under its name."""
     replica: Replica | None = None
     """Set if the job is to become a replica of the checkpoint."""
+    job: str = ""
+    """The replica's name in the ledger."""
 
 
 class Gathering(Record):

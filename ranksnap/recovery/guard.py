@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ranksnap.model.errors import NotFound, RanksnapError, Refused, StepError, Unavailable
 from ranksnap.model.manifest import Manifest
-from ranksnap.model.names import is_operation_id
+from ranksnap.model.names import is_operation_id, short
 from ranksnap.model.pod import inherits
 from ranksnap.recovery.log_copy import LogCopy
 from ranksnap.recovery.signing import Signer, copy_name
@@ -66,7 +66,7 @@ class Guard:
             raise Refused(f"{BEHIND}, and may be wrong about job {job}. {otherwise} {REMEDY}")
         strangers = await self._look()
         # Which owner's job gets the plain name is among the things that a lost ledger has forgotten.
-        if found := next((s for s in strangers if s.job is None or _plain(s.job) == _plain(job)), None):
+        if found := next((s for s in strangers if s.job is None or short(s.job) == short(job)), None):
             whose = f"of job {found.job}" if found.job else f"that cannot be read, and may be of job {job}"
             raise Refused(
                 f"the store has a checkpoint {found.id} {whose}, which the ledger lacks. {otherwise} {REMEDY}"
@@ -127,7 +127,3 @@ class Guard:
                 pass  # it was never committed, or has been removed
             except (StepError, Refused):
                 self._strangers[id] = _Stranger(id)
-
-
-def _plain(job: str) -> str:
-    return job.partition("@")[0]

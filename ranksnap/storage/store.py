@@ -201,6 +201,13 @@ class Store:
         """Delete what no checkpoint needs, and return its size in bytes. Safe at any time."""
         return await _retention.collect(self._objects)
 
+    async def holders_of_packs(self) -> list[str]:
+        """The checkpoints that have chunks here. A removed one does, while another shares them."""
+        return await self._objects.folders(_layout.PACKS)
+
+    async def bytes_in_packs(self, checkpoint: str) -> int:
+        return sum(pack.size for pack in await self._objects.under(_layout.packs(checkpoint)))
+
     async def put_blob(self, key: str, data: bytes) -> None:
         """Keep a small value. A key is plain names joined by `/`."""
         sealed = await self.keys.sealed(place := _layout.blob(key), data)

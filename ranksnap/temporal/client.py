@@ -4,7 +4,6 @@ import asyncio
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from datetime import timedelta
 from typing import Any, TypeVar
 
 from temporalio.client import Client, WorkflowExecutionStatus, WorkflowFailureError, WorkflowHandle
@@ -16,13 +15,10 @@ from ranksnap.activities.durable import from_temporal
 from ranksnap.model.errors import NotFound, Unavailable
 from ranksnap.model.events import CheckpointRemoved, NewEvent
 from ranksnap.model.ids import workflow_id
-from ranksnap.model.job import Job, NodeLog
-from ranksnap.model.nodes import LogOrder
 from ranksnap.model.operation import Checkpoint, OperationRequest
 from ranksnap.model.queues import SERVER_QUEUE
 from ranksnap.model.retention import Retained, RetentionOrder
-from ranksnap.storage import Store
-from ranksnap.workflows.housekeeping import LogsWorkflow, RemoveWorkflow
+from ranksnap.workflows.housekeeping import RemoveWorkflow
 from ranksnap.workflows.retention import RetentionWorkflow
 
 A = TypeVar("A")
@@ -79,9 +75,8 @@ async def is_open(client: Client, id: str) -> bool:
 
 
 class Operations:
-    def __init__(self, client: Client, store: Store) -> None:
+    def __init__(self, client: Client) -> None:
         self._client = client
-        self._store = store
 
     async def start(self, request: OperationRequest) -> None:
         """A request whose id has been started before is not started again."""
@@ -93,7 +88,7 @@ class Operations:
                     id=workflow_id(request.job, request.id),
                     task_queue=SERVER_QUEUE,
                     id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
-                    static_summary=f"{request.kind} of {request.job}",
+                    static_summary=f"{request.title} of {request.job}",
                 )
 
     async def cancel(self, job: str, id: str) -> None:
@@ -109,22 +104,3 @@ class Operations:
         """A run of its own, since one in progress may have planned before the caller's last change."""
         name = f"{order.job}/retention-{secrets.token_hex(4)}"
         return await execute(self._client, RetentionWorkflow.run, order, name, 600)
-
-    async def logs(self, job: Job) -> list[NodeLog]:
-        """Of every member since the job was started, oldest first."""
-        token = secrets.token_hex(8)
-        members = (*job.earlier, *job.members)
-        orders = [(m.node, LogOrder(keeper=m.keeper, blob=f"logs/{token}/{m.keeper}")) for m in members]
-        name, limit = f"{job.name}/logs-{token}", timedelta(minutes=1)
-        try:
-            failures = await execute(
-                self._client, LogsWorkflow.run, orders, name, 60, execution_timeout=limit
-            )
-            return [await self._log(*order, failure) for order, failure in zip(orders, failures, strict=True)]
-        finally:
-            await self._store.delete_blobs(f"logs/{token}")
-
-    async def _log(self, node: str, order: LogOrder, failure: str | None) -> NodeLog:
-        if failure:
-            return NodeLog(node=node, error=failure)
-        return NodeLog(node=node, text=(await self._store.get_blob(order.blob)).decode(errors="replace"))

@@ -32,6 +32,7 @@ from ranksnap.workflows.late_exchange import LateExchangeWorkflow
 from ranksnap.workflows.migrate import MigrateWorkflow
 from ranksnap.workflows.restore import RestoreWorkflow
 from ranksnap.workflows.retention import RetentionWorkflow
+from ranksnap.workflows.ticket import TicketWorkflow
 from ranksnap.workflows.trial import TrialWorkflow
 from ranksnap.workflows.verify import VerifyWorkflow
 
@@ -43,6 +44,7 @@ WORKFLOWS = (
     housekeeping.RollCallWorkflow,
     *(housekeeping.LogsWorkflow, housekeeping.LaunchWorkflow, nodes.NodeWorkflow, nodes.SurveyWorkflow),
     *(*resume.WORKFLOWS, *triggers.WORKFLOWS, VerifyWorkflow, LateExchangeWorkflow, TrialWorkflow),
+    TicketWorkflow,
 )
 _EXPIRE_SECONDS = 3600.0
 

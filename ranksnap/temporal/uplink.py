@@ -11,6 +11,7 @@ from typing import Any
 from temporalio.client import Client, WorkflowHandle
 from temporalio.service import RPCError
 
+from ranksnap.model.access import Visitor, ticket_id
 from ranksnap.model.errors import RanksnapError, Refused, StepError, Unavailable
 from ranksnap.model.events import NewEvent
 from ranksnap.model.nodes import LaunchOrder
@@ -20,6 +21,7 @@ from ranksnap.storage import Store
 from ranksnap.temporal.client import A, R, Run, answered, execute, start
 from ranksnap.workflows.housekeeping import LaunchWorkflow, ReportWorkflow
 from ranksnap.workflows.resume import ChooseWorkflow, GatherWorkflow
+from ranksnap.workflows.ticket import TicketWorkflow
 from ranksnap.workflows.triggers import SignalWorkflow
 
 _LAUNCH_SECONDS = 70.0
@@ -31,7 +33,7 @@ class TemporalUplink:
         self._client = client
         self._store = store
 
-    async def report(self, event: NewEvent) -> None:
+    async def report(self, event: NewEvent) -> str | None:
         while True:
             try:
                 handle = await self._start(ReportWorkflow.run, event, f"{event.job}/{event.key}")
@@ -41,6 +43,11 @@ class TemporalUplink:
                 raise
             except Exception:
                 await asyncio.sleep(1)
+
+    async def vouch(self, visitor: Visitor, digest: str) -> None:
+        """It does not wait for a server, since the caller's next request does."""
+        limit = timedelta(seconds=3 * _ANSWER_SECONDS)
+        await start(self._client, TicketWorkflow.run, visitor, ticket_id(digest), execution_timeout=limit)
 
     async def forward(self, node: str, remote: RemoteLaunch) -> None:
         token, data = secrets.token_hex(8), remote.model_dump_json().encode()

@@ -36,10 +36,13 @@ PROMISED = {
         "GET /v1/retention/default",
         "GET /v1/jobs/{job}/retention",
         "GET /v1/nodes",
+        "GET /v1/caller",
+        "GET /v1/usage",
         "GET /metrics",
     ],
     "operator": [
         "GET /v1/jobs/{job}/logs",
+        "POST /v1/jobs/{job}/logs/reads",
         "POST /v1/jobs/{job}/checkpoints",
         "POST /v1/jobs/{job}/restores",
         "POST /v1/jobs/{job}/replicas",
@@ -284,7 +287,7 @@ def test_no_request_makes_the_server_fail(service, http, routes):
         names = [p["name"] for p in routes[route].get("parameters", ()) if p["in"] == "query"]
         query = data.draw(st.dictionaries(st.sampled_from(names or ["unknown"]), words, max_size=2))
         body = data.draw(st.binary(max_size=8) | st.dictionaries(fields, values, max_size=2).map(json.dumps))
-        path = re.sub("{id}", f.op(0), re.sub("{job}|{name}|{node}", job, path)).replace("/logs", "")
+        path = re.sub("{id}", f.op(0), re.sub("{job}|{name}|{node}", job, path)).partition("/logs")[0]
         path = path.replace(job, "none") if verb == "POST" else path
         response = http.request(
             verb, path, params=query, content=body, headers={"Content-Type": "application/json"}

@@ -1,5 +1,6 @@
 """Logs that earlier releases wrote. A fixture is never edited: a new schema version adds one."""
 
+import hashlib
 import json
 from datetime import UTC, datetime
 from typing import get_args
@@ -9,7 +10,10 @@ import pytest
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from ranksnap.ledger import Ledger, database, log
+from ranksnap.ledger.view import View
+from ranksnap.model.access import Scope
 from ranksnap.model.audit import EventFilter, EventType
+from ranksnap.model.events import OperationRequested
 from ranksnap.model.operation import Operation, StepRecord
 from tests.ledger import facts as f
 from tests.ledger.stored import load, rows
@@ -121,5 +125,33 @@ async def test_an_upgrade_keeps_the_locks_and_steps_that_were_recorded_before_it
     assert await sql.fetchval("SELECT count(*) FROM audit.steps") == 2
     await ledger.audit.rebuild()
     assert await sql.fetch("SELECT * FROM audit.gpu_locks ORDER BY position") == before
+    await sql.close()
+    await ledger.close()
+
+
+async def test_an_upgrade_leaves_a_token_its_rights_and_marks_the_dry_runs(database_url):
+    await upgrade_to(database_url, "0004")
+    sql, ledger = await asyncpg.connect(database_url), Ledger(database_url)
+    released = '{"name":"slurm","role":"operator","created":"2026-03-01T12:00:00Z"}'
+    digest = hashlib.sha256(b"rs_old").hexdigest()
+    await sql.execute("INSERT INTO tokens VALUES ('slurm', '@access', $1, $2)", digest, released)
+    for number, kind in enumerate(("checkpoint", "kill")):  # which was carried out all the same
+        request = f.requested(number, kind, job=kind).body.request.replace(dry_run=True)
+        await ledger.append([f.event(OperationRequested(request=request), request.id, kind)])
+    await ledger.append([f.joined("n1", user="alice"), f.joined("n1", user="bob", job="eval")])
+    await sql.execute("UPDATE operations SET document = (document::jsonb - 'dry_run')::text")
+
+    await ledger.migrate()
+    token = await ledger.tokens.find("rs_old")
+    assert (token.role, token.limited, token.expires) == ("operator", False, None)
+    assert [job.owner for job in (await View(ledger, token).jobs(None, 10)).items] == ["bob", "alice"]
+    assert [(await ledger.operation(f.op(number))).dry_run for number in (0, 1)] == [True, False]
+    assert await sql.fetchval("SELECT array_agg(dry_run ORDER BY id) FROM audit.operations") == [True, False]
+
+    # A server of that release would give it every job, so it must not find it, nor rebuild it.
+    limited = await ledger.tokens.create("alices", "admin", "admin", Scope(owner="alice"))
+    digest = hashlib.sha256(limited.secret.encode()).hexdigest()
+    assert await sql.fetchval("SELECT name FROM tokens WHERE digest = $1", digest) is None
+    assert await sql.fetchval("SELECT schema_version FROM events WHERE type = 'token_created'") > 3
     await sql.close()
     await ledger.close()

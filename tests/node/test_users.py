@@ -87,8 +87,9 @@ with wire.connect(paths.agent_socket()) as agent:
     assert "you have no job" in refusal("node='n2'")
     assert job.as_user(USER, stop).stdout == "{'kind': 'done'}\n"
     assert [(op.kind, op.actor) for op in job.api.operations(job.name)] == [("checkpoint", str(USER))]
-    assert f"belongs to {USER}" in refusal("asked=Triggers(restore_wait=60)")
-    assert f"belong to {USER}" in refusal("")
+    assert refusal("asked=Triggers(restore_wait=60)") == refusal("") == ""
+    theirs, others = job.api.job(f"{job.name}@{USER}"), job.api.job(f"{job.name}@{OTHER}")
+    assert (theirs.state, others.checkpoint, list(job.api.operations(others.name))) == ("stopped", None, [])
     for private in ("nodes/n1/jobs", "nodes/n1/images", "store"):
         assert stat.S_IMODE((lab.home / private).stat().st_mode) == 0o700, private
 

@@ -68,6 +68,7 @@ def trigger(rig):
     job.api.run_retention(job.name)
     job.api.nodes()
     job.api.preview_recovery()
+    cluster.exec("n1", "env", "-u", "RANKSNAP_TOKEN", "RANKSNAP_HOME=/nonexistent", "ranksnap", "ls")
     cluster.ranksnap("doctor", "--trial", "n1,n2", cwd=cluster.home)
     remote = ("python3", "-m", "ranksnap.cli.mpirun", "n2", "true")
     spreading = ("env", "RANKSNAP_MPIRUN=launched\n2", *remote)

@@ -8,7 +8,7 @@ import secrets
 import shutil
 import socket
 from collections import Counter
-from collections.abc import Coroutine, Iterator
+from collections.abc import Collection, Coroutine, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import Any, TypeVar
@@ -17,24 +17,26 @@ from pydantic import ValidationError
 
 from ranksnap import paths
 from ranksnap.model.attempt import Attempt
-from ranksnap.model.errors import BadUsage, RanksnapError, Refused
+from ranksnap.model.errors import BadUsage, RanksnapError, Refused, Unavailable
 from ranksnap.model.events import NewEvent, NodeJoined
+from ranksnap.model.host import Footprint
 from ranksnap.model.job import Member
-from ranksnap.model.names import MAX_NODES, check_name
+from ranksnap.model.names import MAX_NODES, check_name, short
 from ranksnap.model.os_errors import explained
 from ranksnap.model.pod import inherits
 from ranksnap.model.record import Record
 from ranksnap.model.steps import Placement
 from ranksnap.model.triggers import Subject
 from ranksnap.node.agent import keepers, late_join
+from ranksnap.node.agent.tickets import Tickets
 from ranksnap.node.agent.uplink import Uplink
 from ranksnap.node.agent.waiting import Run, WaitingRuns
 from ranksnap.node.linux import wire
 from ranksnap.node.linux.caller import Caller, identify
 from ranksnap.node.pods import identity
 from ranksnap.node.state.job_folder import JobFolder, Stay, departure_event
-from ranksnap.node.state.keeper_protocol import WAIT, Launch, Orders, RemoteLaunch, Request, Stop
-from ranksnap.node.state.run_protocol import Started, Stopped, notice
+from ranksnap.node.state.keeper_protocol import WAIT, Launch, Orders, RemoteLaunch, Request, Stop, TicketOrder
+from ranksnap.node.state.run_protocol import Issued, Started, Stopped, notice
 from ranksnap.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -53,6 +55,7 @@ class Agent:
         self._settings = settings
         self._uplink = uplink
         self.waiting = WaitingRuns(uplink)
+        self._tickets = Tickets(settings.node, uplink)
         self._requests = Counter[tuple[int, str]]()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -122,13 +125,16 @@ class Agent:
                     if kind == wire.STOP:
                         await self._stop(_parse(Stop, data), caller)
                         wire.offer_json(connection, Stopped(kind="done"))
+                    elif kind == wire.TICKET:
+                        wire.offer_json(connection, await self._ticket(_parse(TicketOrder, data), caller))
                     else:
                         await self._take_run(Run(_as_of(caller, _read_launch(data)), caller, connection))
             except (RanksnapError, OSError, ValueError) as error:
                 if isinstance(error, OSError) and not isinstance(error, ConnectionError | TimeoutError):
                     log.exception("cannot serve a caller")
                 cause = explained(error, f"the agent on {self._settings.node}")
-                wire.offer_json(connection, wire.Failed(kind="error", error=cause))
+                failed = wire.Failed(kind="error", error=cause)
+                wire.offer_json(connection, {**failed, "passing": isinstance(error, Unavailable)})
 
     @contextmanager
     def _counted(
@@ -154,6 +160,10 @@ class Agent:
         elif not (run.launch.restore_wait and await self.waiting.resume(run, self._new_member(run))):
             await self._launch(run)
 
+    async def _ticket(self, order: TicketOrder, caller: Caller) -> Issued:
+        api = self._settings.api if "api" in self._settings.model_fields_set else None
+        return Issued(secret=await self._tickets.secret_for(caller, order.refused), api=api)
+
     async def _stop(self, stop: Stop, caller: Caller) -> None:
         check_name(stop.job, "job name")
         folder = JobFolder.of(stop.keeper)
@@ -161,7 +171,7 @@ class Agent:
             stay = folder.stay()
         except FileNotFoundError:
             stay = None
-        if not stay or stay.job != stop.job or not inherits(caller.user, stay.user, stay.job):
+        if not (stay and _is_of(stay, stop.job, caller)):
             raise Refused(f"you have no job {stop.job} running on {self._settings.node}.")
         if not folder.departure():
             await self._uplink.stop(Subject(job=stay.job, keeper=stay.keeper), stay.user)
@@ -169,7 +179,7 @@ class Agent:
     async def _pass_on(self, launch: Launch, caller: Caller) -> None:
         """Only a job can spread to another node, and only as itself."""
         stays = (folder.stay() for folder in JobFolder.running())
-        if not any((stay.job, stay.user) == (launch.job, caller.user) for stay in stays):
+        if not any(_is_of(stay, launch.job, caller) for stay in stays):
             raise Refused(f"you have no job {launch.job} running on {self._settings.node}.")
         await self._uplink.forward(
             check_name(launch.node or "", "node name"), RemoteLaunch(launch=launch, caller=caller.remote())
@@ -194,6 +204,19 @@ class Agent:
         if answer["kind"] == "error":
             raise Refused(answer["error"])
 
+    def demand_visitor_may(self, groups: Collection[int], saved: Footprint) -> None:
+        """A restore that a user asks for runs outside any scheduler, with the rights that the job had."""
+        if not self._settings.remote_launch:
+            raise Refused(
+                f"{self._settings.node} has remote_launch off, so a job comes there only with a token. "
+                "Use `ranksnap run --restore` there, or ask an operator."
+            )
+        if saved.owner and (lacking := sorted({saved.owner.gid, *saved.owner.groups} - set(groups))):
+            raise Refused(
+                f"the job ran in group {', '.join(map(str, lacking))}, which you are not in. "
+                "Join it, or ask an operator."
+            )
+
     def _demand_remote_launch(self) -> None:
         if not self._settings.remote_launch:
             raise Refused(
@@ -202,9 +225,8 @@ class Agent:
 
     async def _launch(self, run: Run) -> None:
         stay = self._new_stay(run.launch, self._new_member(run))
-        assert stay.arrival
         others = (folder.stay() for folder in JobFolder.running())
-        if any((other.job, other.node) == (stay.job, stay.node) for other in others):
+        if any(other.node == stay.node and _is_of(other, stay.job, run.caller) for other in others):
             raise Refused(f"job {stay.job} is already running on {stay.node}. Choose another name.")
         folder = JobFolder.of(stay.keeper)
         folder.claim()
@@ -212,7 +234,8 @@ class Agent:
         joined = False
         try:
             with keepers.listen(folder) as listener:
-                warning = await self._join(stay.arrival)
+                warning = await self._join(folder)
+                stay = folder.stay()
                 joined = warning is None
                 keepers.spawn(self._orders(stay, listener, warning=warning, **run.orders()))
         except Refused:
@@ -240,10 +263,13 @@ class Agent:
         who = member.model_dump(include={"node", "keeper", "user"})
         return Stay(job=launch.job, size=launch.size, arrival=arrival, index=launch.index, **who)
 
-    async def _join(self, arrival: NewEvent) -> str | None:
+    async def _join(self, folder: JobFolder) -> str | None:
         """A job starts even when the services are down: it must not depend on what is there to save it."""
+        arrival = folder.stay().arrival
+        assert arrival
         try:
-            await asyncio.wait_for(self._uplink.report(arrival), _JOIN_SECONDS)
+            joining = self._uplink.report(arrival.replace(may_rename=True))
+            folder.rename(await asyncio.wait_for(joining, _JOIN_SECONDS))
         except TimeoutError:
             return (
                 f"Temporal at {self._settings.temporal}, the server or PostgreSQL does not answer. "
@@ -255,6 +281,7 @@ class Agent:
         """Reports a stay's beginning and its end. Both may have been reported before."""
         if stay.arrival and not joined:
             await late_join.join(self._uplink, stay, stay.arrival)
+            stay = JobFolder.of(stay.keeper).stay()
         try:
             async with keepers.exchange(stay.keeper, Request(verb=WAIT.verb)) as reply:
                 await self._report_departure(stay, reply.unwrap(WAIT).departure)
@@ -262,12 +289,15 @@ class Agent:
             await self._report_departure(stay, gone.departure)
 
     async def _report_departure(self, stay: Stay, departure: NewEvent | None) -> None:
-        await self._uplink.report(
-            departure or departure_event(stay.job, stay.node, stay.keeper, "agent", "lost")
-        )
+        departure = departure or departure_event(stay.job, stay.node, stay.keeper, "agent", "lost")
+        await self._uplink.report(departure.replace(job=stay.job))  # its keeper may have the name as typed
         folder = JobFolder.of(stay.keeper)
         folder.socket.unlink(missing_ok=True)
         folder.reported.touch()
+
+
+def _is_of(stay: Stay, job: str, caller: Caller) -> bool:
+    return short(stay.job) == job and inherits(caller.user, stay.user, job)
 
 
 def _link_for_containers() -> None:

@@ -38,7 +38,8 @@ async def join(uplink: Uplink, stay: Stay, arrival: NewEvent) -> None:
         try:
             if refused:
                 await _demand_name_given_up(uplink, stay)
-            await uplink.report(arrival.replace(time=datetime.now(UTC)) if refused else arrival)
+            event = arrival.replace(time=datetime.now(UTC)) if refused else arrival
+            folder.rename(await uplink.report(event.replace(may_rename="@" not in event.job)))
         except (Refused, Unavailable) as cause:
             if not refused:
                 refused = True

@@ -45,6 +45,8 @@ class RestoreSteps(Relay):
     async def check_target(self, call: Call, target: steps.Target) -> steps.TargetChecked:
         self.demand_release(call)
         await self.demand_key(call)
+        if call.attempt.visitor_groups is not None:
+            self.agent.demand_visitor_may(call.attempt.visitor_groups, target.footprint)
         stays = (folder.stay() for folder in JobFolder.running())
         own = [stay.keeper for stay in stays if stay.job == call.attempt.job]
         if own and target.trial:

@@ -3,14 +3,21 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from ranksnap.model.access import Visitor
 from ranksnap.model.events import NewEvent
 from ranksnap.model.triggers import Arrival, Choice, Gathered, Gathering, Subject
 from ranksnap.node.state.keeper_protocol import RemoteLaunch
 
 
 class Uplink(Protocol):
-    async def report(self, event: NewEvent) -> None:
-        """Returns once the event is in the ledger, however long that takes. A bad join is `Refused`."""
+    async def report(self, event: NewEvent) -> str | None:
+        """Returns once the event is in the ledger, however long that takes. A bad join is `Refused`.
+
+        A join that was recorded under another name gives that name.
+        """
+
+    async def vouch(self, visitor: Visitor, digest: str) -> None:
+        """Makes the secret with that digest the visitor's ticket."""
 
     async def forward(self, node: str, remote: RemoteLaunch) -> None:
         """Has another node's agent start a command."""

@@ -103,7 +103,7 @@ class WaitingRuns:
             how = f"starts as a replica of {short(checkpoint.job)}," if choice.replica else "resumes"
             run.tell(f"job {arrival.job} {how} from checkpoint {checkpoint.id} of {taken}.", waiting=True)
             gathering = Gathering(checkpoint=checkpoint, wait_seconds=max(1.0, deadline - time.monotonic()))
-            gathering = gathering.replace(replica=choice.replica, job=arrival.job)
+            gathering = gathering.replace(replica=choice.replica, job=choice.job or arrival.job)
             gathered = await self._uplink.gather(gathering, arrival, early)
             if arrival.member.keeper in gathered.keepers:
                 if (

@@ -14,6 +14,8 @@ STOP = 3
 """The kind of a request to the agent for a checkpoint that stops a job."""
 REHEARSAL = 4
 """The kind of the orders for one, to the fork server."""
+TICKET = 9
+"""The kind of a request to the agent for a ticket."""
 HEADER = struct.Struct("!BI")
 """The frame's kind, and the length of what follows."""
 MAX_FRAME = 256 << 20

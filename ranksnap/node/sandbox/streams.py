@@ -16,12 +16,12 @@ _PIECE = 32 << 10
 """The kernel sends a frame of this size whole or not at all, so a keeper that dies leaves no half of one."""
 
 
-def _older(log: Path) -> Path:
+def older_part(log: Path) -> Path:
     return log.with_suffix(".1")
 
 
 def read_log(log: Path) -> bytes:
-    return b"".join(part.read_bytes() for part in (_older(log), log) if part.exists())
+    return b"".join(part.read_bytes() for part in (older_part(log), log) if part.exists())
 
 
 class StreamsMemo(NamedTuple):
@@ -100,7 +100,7 @@ class Streams:
 
     def _record(self, data: bytes) -> None:
         if self._file.tell() >= LOG_LIMIT:
-            self._log.replace(_older(self._log))
+            self._log.replace(older_part(self._log))
             full, self._file = self._file, self._log.open("ab", buffering=0)
             full.close()
         self._file.write(data)

@@ -93,6 +93,13 @@ class JobFolder:
                     found.append(int((folder.path / "init").read_text()))
         return list(filter(None, found))
 
+    def rename(self, job: str | None) -> Stay:
+        """Once its join is in the ledger, under that name if not under its own."""
+        stay = self.stay()
+        if job and stay.arrival:
+            self.write_stay(stay := stay.replace(job=job, arrival=stay.arrival.replace(job=job)))
+        return stay
+
     def write_departure(self, departure: NewEvent) -> None:
         self._write("departure.json", departure)
 

@@ -57,6 +57,10 @@ class Stop(Record):
     keeper: str = Field(pattern=r"^[0-9a-f]{16}$")
 
 
+class TicketOrder(Record):
+    refused: str = ""
+
+
 class RemoteLaunch(Record):
     launch: Launch
     caller: Caller

@@ -43,6 +43,19 @@ class StopRequest(TypedDict):
     keeper: str
 
 
+class TicketRequest(TypedDict):
+    """In a frame of the kind `TICKET`, from any command that has no token."""
+
+    refused: str
+    """The last one, if a server no longer takes it."""
+
+
+class Issued(TypedDict):
+    secret: str
+    api: str | None
+    """Where the agent's own settings say that the server is."""
+
+
 class Signal(TypedDict):
     """All that `run` sends its keeper."""
 

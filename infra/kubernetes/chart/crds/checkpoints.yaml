@@ -50,6 +50,7 @@ spec:
               properties:
                 phase: {type: string, enum: [Pending, Running, Succeeded, Refused, RolledBack, Failed]}
                 operation: {type: string, description: The id to give to `ranksnap show` or `ranksnap cancel`.}
+                dryRun: {type: boolean, description: It only checked. Nothing was saved.}
                 checkpoint: {type: string, description: The checkpoint that was made or restored.}
                 rehearsed: {type: boolean, description: Whether every image was restored on trial.}
                 step: {type: string, description: The newest step that has ended.}
