@@ -24,11 +24,12 @@ from tests.fakes import gpu_files
 
 SOCKET = "/run/containerd/containerd.sock"
 """Each node has a /run of its own."""
+RUN = ["/ranksnap/bin/ranksnap", "run"]
 SERVER = ["/ranksnap/bin/python", "/share/pod_server.py"]
 IMAGES = {
     "pause:1": {"Entrypoint": ["/bin/sleep", "infinity"]},
     "server:1": {"Entrypoint": SERVER, "Cmd": ["of-the-image"], "Volumes": {"/declared": {}}},
-    "server:2": {"Entrypoint": SERVER, "Cmd": ["of-another-image"]},
+    "server:2": {"Entrypoint": SERVER, "Cmd": ["of-another-image"], "Volumes": {"/declared": {}}},
 }
 _EXITED = 2
 _OWN, _NODES = 1, 2

@@ -8,7 +8,7 @@ import pytest
 
 from ranksnap.node.linux import wire
 from ranksnap.toolchain.commands import run
-from tests.pods.runtime import Pod
+from tests.pods.runtime import RUN, Pod
 from tests.pods.test_network import stop
 
 pytestmark = [pytest.mark.root, pytest.mark.full]
@@ -87,7 +87,9 @@ def started(node, job, prepare=lambda scratch: None, **options):
     run(*node.enter, "mount", "-t", "tmpfs", "memory", memory)
     (scratch / "unwanted").write_text("from the init container")
     prepare(scratch)
-    mounts = {"/scratch": scratch, "/memory": memory} | options.pop("mounts", {})
+    mounts = {"/scratch": scratch, "/memory": memory, "/deep/cache": pod.empty_dir("cache")} | options.pop(
+        "mounts", {}
+    )
     return pod.start_job(job.label, mounts=mounts, env={"RANKSNAP_LEAVE_OUT": "/scratch/private"}, **options)
 
 
@@ -128,7 +130,10 @@ def test_a_pod_that_would_not_bring_them_back_is_refused_and_keeps_its_files(nod
     first = started(nodes[0], job)
     first.do("import os, stat; os.mknod('/tmp/null', stat.S_IFCHR, os.makedev(1, 3))")
     assert "has made the device /tmp/null" in job.attempt("checkpoint").error
-    first.do("os.remove('/tmp/null')")
+    first.do("os.remove('/tmp/null'); os.mkdir('/data'); open('/data/results', 'w').write('its own')")
+    first.do("os.rename('/deep', '/moved'); os.mkdir('/deep'); os.symlink('/share', '/deep/cache')")
+    assert "/deep/cache is not the folder of the emptyDir" in job.attempt("checkpoint").error
+    first.do("os.remove('/deep/cache'); os.rename('/moved', '/deep')")
     stop(job, first)
 
     other = started(nodes[1], job, image="server:2")
@@ -138,4 +143,20 @@ def test_a_pod_that_would_not_bring_them_back_is_refused_and_keeps_its_files(nod
     (lasting / "results").touch()
     other = started(nodes[1], job, mounts={"/scratch": lasting})
     assert other.exit_code() == 1 and "had an emptyDir at /scratch" in other.log()
-    assert os.listdir(lasting) == ["results"]
+    other = started(nodes[1], job, mounts={"/data": lasting})
+    assert other.exit_code() == 1 and "cannot put /data/results back: this pod has a mount" in other.log()
+    assert [(path.name, path.read_text()) for path in lasting.iterdir()] == [("results", "")]
+
+
+def test_a_replica_on_the_same_node_has_them_too_and_keeps_its_own(nodes, job):
+    first = started(nodes[0], job)
+    first.do("logs = [open(f'{top}/log', 'ab', 0) for top in ('', '/tmp', '/scratch')]")
+    write = "[log.write(b'%s') for log in logs]; result = [open(log.name).read() for log in logs]"
+    assert first.do(write % "saved") == ["saved"] * 3
+    job.do("checkpoint")
+    second = Pod(nodes[0], "team", "web")
+    mounts = {at: second.empty_dir(at.replace("/", "")) for at in ("/scratch", "/memory", "/deep/cache")}
+    second.start([*RUN, f"--job={job.name}-copy", f"--from={job.name}", "--", "false"], mounts=mounts)
+
+    assert second.do(write % ", replica", port=8001) == ["saved, replica"] * 3
+    assert first.do(write % ", original", port=8001) == ["saved, original"] * 3

@@ -8,12 +8,11 @@ import pytest
 from ranksnap.node.linux import cgroups, wire
 from tests.cluster import Cluster, wait_until
 from tests.debian import debian
-from tests.pods.runtime import SERVER, Pod
+from tests.pods.runtime import RUN, SERVER, Pod
 from tests.pods.test_network import stop
 
 pytestmark = [pytest.mark.root, pytest.mark.full]
 
-RUN = ["/ranksnap/bin/ranksnap", "run"]
 FORGED = {
     "io.kubernetes.pod.namespace": "team",
     "io.kubernetes.cri.sandbox-namespace": "team",
@@ -61,7 +60,10 @@ def test_a_pod_reaches_no_job_and_no_checkpoint_of_another_namespace(nodes, job,
     assert "is not that of container" in in_a_cgroup_named_after(victim, cluster, job).stderr
     assert victim.do("result = secret") == "of the team"
 
-    stop(job, victim)
+    saved = stop(job, victim)
+    copy = own | {"size": 1, "restore_wait": 9}
+    assert refusal in asked(stranger, copy | {"pattern": {"name": job.name}})
+    assert "is not yours" in asked(stranger, copy | {"pattern": {"name": saved.id}})
     assert refusal in asked(stranger, launch | {"size": 1, "restore_wait": 9})  # to resume it
     assert refusal in asked(stranger, launch | {"size": 1})  # to have it start afresh next time
     by_label = Pod(nodes[1], "tea", "web", FORGED).start_job(job.name, user=1000, env=FORGED)

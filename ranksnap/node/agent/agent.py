@@ -21,7 +21,7 @@ from ranksnap.model.errors import BadUsage, RanksnapError, Refused, Unavailable
 from ranksnap.model.events import NewEvent, NodeJoined
 from ranksnap.model.host import Footprint
 from ranksnap.model.job import Member
-from ranksnap.model.names import MAX_NODES, check_name, short
+from ranksnap.model.names import MAX_NODES, check_name, is_operation_id, short
 from ranksnap.model.os_errors import explained
 from ranksnap.model.pod import inherits
 from ranksnap.model.record import Record
@@ -336,6 +336,8 @@ def _parse(kind: type[R], data: bytes) -> R:
 def _as_of(caller: Caller, launch: Launch) -> Launch:
     if caller.pod:
         identity.demand_own_name(caller.pod, launch.job)
+        if launch.pattern and not is_operation_id(launch.pattern.name):  # or it could tell which jobs exist
+            identity.demand_own_name(caller.pod, launch.pattern.name)
     return launch.replace(argv=identity.command(caller.pod, launch.argv))
 
 

@@ -140,7 +140,7 @@ def demand_own_name(pod: Pod, job: str) -> None:
     if not job.startswith(f"{pod.namespace}."):
         raise Refused(
             f"this pod is in the namespace {pod.namespace}, so it cannot have the job {job}. "
-            f"Give the job a name that begins with `{pod.namespace}.`"
+            f"Use a name that begins with `{pod.namespace}.`"
         )
 
 
