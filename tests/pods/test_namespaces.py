@@ -5,6 +5,9 @@ import os
 
 import pytest
 
+from ranksnap.api.client import Client
+from ranksnap.api.schemas import NewKill
+from ranksnap.model.errors import NotFound
 from ranksnap.node.linux import cgroups, wire
 from tests.cluster import Cluster, wait_until
 from tests.debian import debian
@@ -29,7 +32,7 @@ from pathlib import Path
 from ranksnap.node.linux import wire
 with wire.connect(Path("/run/ranksnap/agent.sock")) as agent:
     wire.send(agent, {request!r}, {kind})
-    result = wire.receive(agent).json().get("error", "granted")
+    result = (answer := wire.receive(agent).json()).get("error") or answer.get("secret", "granted")
 """
 
 
@@ -58,6 +61,14 @@ def test_a_pod_reaches_no_job_and_no_checkpoint_of_another_namespace(nodes, job,
     for name in (f"tea./../{job.name}", "tea.own@pod:team"):
         assert "not a valid job name" in asked(stranger, launch | {"job": name})
     assert "is not that of container" in in_a_cgroup_named_after(victim, cluster, job).stderr
+    with Client(cluster.state["api"], asked(stranger, {}, wire.TICKET)) as api:
+        assert job.name not in [each.name for each in api.jobs()]
+        for name in (job.name, f"{job.name}@pod:team"):
+            for reach in (api.job, api.logs, lambda name: api.kill(name, NewKill())):
+                with pytest.raises(NotFound):
+                    reach(name)
+    with Client(cluster.state["api"], asked(victim, {}, wire.TICKET)) as api:
+        assert api.job(job.name).live
     assert victim.do("result = secret") == "of the team"
 
     saved = stop(job, victim)

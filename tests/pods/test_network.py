@@ -7,7 +7,7 @@ import pytest
 from tests.cluster import wait_until
 from tests.pods.runtime import Pod
 
-pytestmark = pytest.mark.root
+pytestmark = [pytest.mark.root, pytest.mark.full]
 
 SEEN = """
 score = open("/proc/self/oom_score_adj").read()
@@ -39,7 +39,6 @@ def test_a_server_with_no_command_comes_back_in_another_pod_and_is_reached_there
     assert [(m.node, m.user) for m in job.api.job(job.name).members] == [("n2", "pod:team")]
 
 
-@pytest.mark.full
 def test_the_pods_of_one_job_share_a_node_part_and_meet_again_and_find_each_other(nodes, job):
     def start(*where):
         return [
@@ -71,7 +70,6 @@ def test_the_pods_of_one_job_share_a_node_part_and_meet_again_and_find_each_othe
     assert job.cluster.ranksnap("verify", job.name, "--map", "n1=n2", "--json").json["rehearsed"]
 
 
-@pytest.mark.full
 def test_its_hostname_leads_to_it_in_a_pod_of_another_name_that_has_its_address(nodes, job):
     def start(name):
         nodes[0].give_lowest_address_next()
@@ -83,7 +81,6 @@ def test_its_hostname_leads_to_it_in_a_pod_of_another_name_that_has_its_address(
     assert (second.address, second.do(SEEN)) == (first.address, seen)
 
 
-@pytest.mark.full
 def test_a_job_goes_from_its_nodes_network_to_a_pods_and_back(nodes, job):
     first = Pod(nodes[0], "team", "web", host_network=True).start_job(job.label)
     first.do("open('/note', 'w').write('kept')")
@@ -95,7 +92,6 @@ def test_a_job_goes_from_its_nodes_network_to_a_pods_and_back(nodes, job):
     assert third.do("result = open('/note').read()", port=8001) == "kept"
 
 
-@pytest.mark.full
 def test_a_job_with_a_network_of_its_own_never_gains_the_nodes(cluster, job):
     def run(*command):
         return cluster.exec("n1", "unshare", "--net", "ranksnap", *command, cwd=cluster.share)
