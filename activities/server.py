@@ -43,6 +43,8 @@ class Server:
         position = await self._ledger.admit(event)
         job = await self._ledger.job(request.job)
         checkpoint = None
+        if request.warm:
+            await self._ledger.warm.demand_first(job, request.warm, position)
         if request.replica:
             restart.demand_name(job, request.replica.owner)
             source = await self._ledger.job(request.replica.source.job)
@@ -102,9 +104,11 @@ class Server:
         except NotFound:
             job = None
         own = await self._own_choice(arrival, job) if job else Choice()
-        if not arrival.pattern or own.checkpoint or own.obstacle or (job and job.state == "joining"):
+        if own.checkpoint or own.obstacle or (job and job.state == "joining"):
             return own
-        return await self._replica_choice(arrival, arrival.pattern)
+        if (warm := arrival.member.warm) and (saved := await self._ledger.warm.checkpoint(warm.key)):
+            return await self._replica_choice(arrival, Pattern(name=saved.id))
+        return await self._replica_choice(arrival, arrival.pattern) if arrival.pattern else own
 
     async def _replica_choice(self, arrival: Arrival, pattern: Pattern) -> Choice:
         await self._guard.demand(pattern.name, "The job has not started.")

@@ -205,6 +205,7 @@ def _record_copy(saga: Saga, manifest: Manifest, prepared: Sequence[Prepared]) -
     asked = (*operation.request.runs, *(() if replica else operation.admission.job.members))
     periodic = next((member.periodic for member in asked if member.periodic), None)
     users = {run.node: run.user for run in operation.request.runs}
+    warm = next((run.warm for run in operation.request.runs), None)
     members = tuple(
         Member(
             node=node,
@@ -212,6 +213,7 @@ def _record_copy(saga: Saga, manifest: Manifest, prepared: Sequence[Prepared]) -
             user=users.get(node) or image.footprint.user,
             periodic=periodic,
             ports=dict(own.ports),
+            warm=warm,
         )
         for (node, keeper), image, own in zip(saga.keepers.items(), manifest.images, prepared, strict=True)
     )

@@ -13,6 +13,7 @@ from ranksnap.model.operation import Operation
 from ranksnap.model.record import Record
 from ranksnap.model.replica import Ports
 from ranksnap.model.trial import GPU_MIB, MOST_NODES, GpuMib
+from ranksnap.model.warm import Warm
 
 MAX_BODY_BYTES = 256 * 1024
 MAX_PAGE = 1000
@@ -36,6 +37,7 @@ class NewCheckpoint(_Body):
     files_only: bool = False
     max_pause_seconds: _Pause | None = None
     includes: Includes = ()
+    warm: Warm | None = None
 
 
 class NewRestore(_Body):

@@ -38,18 +38,27 @@ class _AgentGone(Unavailable):
 
 class Attendant:
     def __init__(
-        self, job: str, checkpoint_on: Collection[int] = (), on_early: Callable[[], None] = lambda: None
+        self,
+        job: str,
+        checkpoint_on: Collection[int] = (),
+        on_early: Callable[[], None] = lambda: None,
+        agent_seconds: float | None = None,
     ) -> None:
         """`on_early` is called when a restore has to wait for other nodes."""
         self._job = job
         self._checkpoint_on = checkpoint_on
         self._on_early = on_early
+        self._agent_seconds = agent_seconds or _POD_SECONDS
         self._connection: socket.socket
         self._keeper: str | None = None
         self._waiting = False
         self._in_pod = "KUBERNETES_SERVICE_HOST" in os.environ
         self._signals: list[int] = []
         """Those that ask for a checkpoint, and have had no answer. Repeats join the first."""
+
+    @property
+    def has_started(self) -> bool:
+        return self._keeper is not None
 
     def attend(self, request: LaunchRequest) -> int | None:
         """Returns the exit code, or None for a job that runs on detached."""
@@ -73,7 +82,7 @@ class Attendant:
 
     def _wait_for_agent(self) -> socket.socket:
         """A socket at which nobody listens is that of an agent whose pod is being replaced."""
-        for tried in range(round(_POD_SECONDS / _RETRY_SECONDS) if self._in_pod else 0):
+        for tried in range(round(self._agent_seconds / _RETRY_SECONDS) if self._in_pod else 0):
             try:
                 return wire.connect(paths.agent_socket())
             except ConnectionRefusedError:

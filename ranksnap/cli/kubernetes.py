@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ranksnap.cli import configuration
+from ranksnap.cli import configuration, options
 
 app = typer.Typer(help="The controller and the admission webhook, which the Helm chart runs.")
 
@@ -16,20 +16,27 @@ def controller(
     credentials: Annotated[
         Path, typer.Option(metavar="DIR", help="Holds a service account's token and ca.crt.")
     ],
+    keep_outdated: Annotated[
+        str,
+        typer.Option(metavar="TIME", help="How long a warm start's checkpoint outlasts its pods' revision."),
+    ] = "10m",
 ) -> None:
-    """Start an operation for each Checkpoint and Restore resource. Needs an operator's token."""
+    """Act on Checkpoint and Restore resources, and on warm starts. Needs an operator's token."""
     import asyncio
     import logging
 
     from ranksnap.api.client import Client
     from ranksnap.kubernetes.apiserver import ApiServer
     from ranksnap.kubernetes.controller import Controller
+    from ranksnap.kubernetes.warm_starts import WarmStarts
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     logging.getLogger("ranksnap").setLevel(logging.INFO)
     found = configuration.load()
     with Client(found.api, found.token) as api:
-        asyncio.run(Controller(ApiServer(apiserver, credentials), api).serve())
+        kubernetes = ApiServer(apiserver, credentials)
+        warm_starts = WarmStarts(kubernetes, api, options.seconds(keep_outdated, "--keep-outdated") or 0)
+        asyncio.run(Controller(kubernetes, api).serve(warm_starts.serve))
 
 
 @app.command()

@@ -10,10 +10,10 @@ from typing import Annotated
 
 import typer
 
-from ranksnap.cli import options, scheduler, triggers
+from ranksnap.cli import options, scheduler, triggers, warm_start
 from ranksnap.cli.attendant import Attendant, attend_in_background
 from ranksnap.cli.options import AsJson
-from ranksnap.model.errors import BadUsage
+from ranksnap.model.errors import BadUsage, Refused, Unavailable
 from ranksnap.model.names import ENTRYPOINT, MAX_NODES, check_name
 from ranksnap.node.sandbox import hidden
 from ranksnap.node.state.run_protocol import LaunchRequest
@@ -49,13 +49,17 @@ def run(
     source: triggers.From = None,
     port: options.Ports = None,
     share: options.Shared = None,
+    warm: triggers.Warm = None,
 ) -> None:
     """Start a command as this node's part of a job that can be checkpointed.
 
     Exits with the command's code, or with 75 when the job was checkpointed and stopped.
     """
     pattern = triggers.read_pattern(source, port, share)
-    asked = triggers.read(restore, wait, checkpoint_on, every, keep, detach=detach, pattern=pattern)
+    warmth = None if warm is None else warm_start.read(warm)
+    asked = triggers.read(
+        restore, wait, checkpoint_on, every, keep, detach=detach, pattern=pattern, warm=warmth
+    )
     name, size, index = scheduler.place(job, nodes, node_index)
     finish(name, launch(name, size, command, include or (), detach=detach, index=index, asked=asked), as_json)
 
@@ -106,7 +110,17 @@ def launch(
     if detach and asked.restore_wait:
         attend_in_background(job, request)
         return None
-    return Attendant(job, asked.signals).attend(request)
+    if not asked.warm:
+        return Attendant(job, asked.signals).attend(request)
+    request |= {"warm": asked.warm, "resumes": False}
+    can_do_without = command[0] != ENTRYPOINT  # only the node can see the image's
+    attendant = Attendant(job, asked.signals, agent_seconds=asked.restore_wait if can_do_without else None)
+    try:
+        return attendant.attend(request)
+    except (Refused, Unavailable) as error:
+        if attendant.has_started or not can_do_without:
+            raise
+        warm_start.start_alone(command, error)
 
 
 def _latin(text: str) -> str:

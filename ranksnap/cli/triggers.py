@@ -10,9 +10,11 @@ from ranksnap.cli.attendant import FORWARDED
 from ranksnap.cli.options import seconds
 from ranksnap.model.errors import BadUsage
 from ranksnap.model.names import check_name, is_operation_id
-from ranksnap.node.state.run_protocol import PatternRequest
+from ranksnap.node.state.run_protocol import PatternRequest, WarmRequest
 
 _WAIT_SECONDS = 300.0
+_WARM_WAIT_SECONDS = 15.0
+"""After that, to start cold is the better bet."""
 _DAY = 86_400
 
 Restore = Annotated[
@@ -22,6 +24,7 @@ From = Annotated[
     str | None,
     typer.Option("--from", metavar="JOB|CHECKPOINT", help="Start as a replica of that, or afresh with none."),
 ]
+Warm = Annotated[str | None, typer.Option("--warm", hidden=True)]
 Wait = Annotated[
     str | None,
     typer.Option("--wait", metavar="TIME", help="How long --restore or --from waits for others: 5m."),
@@ -44,6 +47,7 @@ class Triggers(NamedTuple):
     keep: int | None = None
     pattern: PatternRequest | None = None
     resumes: bool = True
+    warm: WarmRequest | None = None
 
 
 NONE = Triggers()
@@ -58,22 +62,25 @@ def read(
     *,
     detach: bool,
     pattern: PatternRequest | None = None,
+    warm: WarmRequest | None = None,
 ) -> Triggers:
-    if wait is not None and not (restore or pattern):
+    if warm and (restore or pattern or detach):
+        raise BadUsage("--warm does not go with --restore, --from or --detach.")
+    if wait is not None and not (restore or pattern or warm):
         raise BadUsage("--wait is for --restore or --from.")
     if keep and every is None:
         raise BadUsage("--keep is for --every.")
     if on and detach:
         raise BadUsage("--checkpoint-on needs a `run` that stays to get the signal. Leave out --detach.")
-    patience = seconds(wait, "--wait") or _WAIT_SECONDS
+    patience = seconds(wait, "--wait") or (_WARM_WAIT_SECONDS if warm else _WAIT_SECONDS)
     if patience > _DAY:
         raise BadUsage("--wait can be at most 1d.")
     interval = seconds(every, "--every")
     if interval and not 1 <= interval <= 365 * _DAY:
         raise BadUsage("--every must be from 1s to 365d.")
     signals = frozenset(_signal(word) for text in on or () for word in text.split(","))
-    waits, period = restore or pattern, round(interval) if interval else None
-    return Triggers(patience if waits else None, signals, period, keep, pattern, restore)
+    waits, period = restore or pattern or warm, round(interval) if interval else None
+    return Triggers(patience if waits else None, signals, period, keep, pattern, restore, warm)
 
 
 def read_pattern(

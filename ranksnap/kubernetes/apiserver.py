@@ -45,17 +45,25 @@ class ApiServer:
     async def watch(self, kind: Kind) -> AsyncIterator[Resource]:
         """Every resource that exists, and then each new one, for some minutes."""
         # Version 0 is served from the API server's cache. Each resource is read afresh before it counts.
-        query = {"watch": "true", "resourceVersion": "0", "timeoutSeconds": _WATCH_SECONDS}
-        patience = _WATCH_SECONDS + _ANSWER_SECONDS
-        async with self._request("GET", f"{_OURS}/{_plural(kind)}", patience, params=query) as response:
+        async for change, document in self.changes(f"{_OURS}/{_plural(kind)}", {"resourceVersion": "0"}):
+            if change == "ADDED":
+                yield Resource.model_validate(document)
+
+    async def changes(self, path: str, query: Mapping[str, str]) -> AsyncIterator[tuple[str, Any]]:
+        """To a collection, for some minutes: `ADDED`, `MODIFIED` or `DELETED`, with the object."""
+        watching = {**query, "watch": "true", "timeoutSeconds": _WATCH_SECONDS}
+        async with self._request("GET", path, _WATCH_SECONDS + _ANSWER_SECONDS, params=watching) as response:
             rest = b""
             async for chunk in response.aiter_bytes():
                 *lines, rest = (rest + chunk).split(b"\n")
                 for event in map(json.loads, lines):
                     if event["type"] == "ERROR":
                         raise Unavailable(f"Kubernetes ended the watch: {event['object'].get('message')}")
-                    if event["type"] == "ADDED":
-                        yield Resource.model_validate(event["object"])
+                    yield event["type"], event["object"]
+
+    async def get(self, path: str, query: Mapping[str, str] | None = None) -> Any:
+        async with self._request("GET", path, params=query) as response:
+            return json.loads(await response.aread())
 
     async def current(self, resource: Resource) -> Resource:
         """`NotFound` once it has been deleted, even if another has taken its name."""

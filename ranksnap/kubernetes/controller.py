@@ -7,6 +7,7 @@ whichever copy asks, however often, the server gives it the same operation.
 import asyncio
 import logging
 import signal
+from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from typing import get_args
 
@@ -32,17 +33,19 @@ class Controller:
         self._api = api
         self._followed: set[str] = set()
 
-    async def serve(self) -> None:
+    async def serve(self, *beside: Callable[[], Coroutine[None, None, None]]) -> None:
         """Until SIGINT or SIGTERM."""
-        work = asyncio.create_task(self._watch_all())
+        work = asyncio.create_task(self._watch_all(beside))
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, work.cancel)
         with suppress(asyncio.CancelledError):
             await work
         await self._kubernetes.close()
 
-    async def _watch_all(self) -> None:
+    async def _watch_all(self, beside: Iterable[Callable[[], Coroutine[None, None, None]]]) -> None:
         async with asyncio.TaskGroup() as tasks:
+            for work in beside:
+                tasks.create_task(work())
             for kind in get_args(Kind):
                 tasks.create_task(self._watch(kind, tasks))
 

@@ -10,9 +10,10 @@ from difflib import get_close_matches
 from pathlib import PurePosixPath
 from typing import Any
 
+from ranksnap.kubernetes import warm_pods
 from ranksnap.kubernetes.resources import GROUP, job_name
 from ranksnap.model.errors import BadUsage
-from ranksnap.model.names import ENTRYPOINT, MAX_NODES, check_name
+from ranksnap.model.names import ENTRYPOINT, MAX_NODES, check_name, is_operation_id
 
 JOB_LABEL = f"{GROUP}/job"
 _CLIENT = "/ranksnap"
@@ -26,6 +27,8 @@ _ANNOTATIONS = {
     "container": (r".+", "the name of a container"),
     "nodes": (r"[1-9][0-9]{0,4}", f"a number from 1 to {MAX_NODES}"),
     "restore": (r"true|false", "true or false"),
+    "from": (r"[a-z0-9][a-z0-9_.-]*", "the name of a job of this namespace, or a checkpoint's id"),
+    "warm-start": (r"true|false", "true or false"),
     "checkpoint-on": (rf"{_SIGNAL}(\s*,\s*{_SIGNAL})*", "signals such as TERM, with commas between"),
     "every": _TIME,
     "wait": _TIME,
@@ -46,20 +49,34 @@ class NodeFolders:
 def wrap(pod: _Json, namespace: str, folders: NodeFolders) -> list[_Json]:
     """Raises `BadUsage` for a pod that would run, but could never be checkpointed."""
     spec, metadata = pod["spec"], pod.get("metadata") or {}
-    if (name := (metadata.get("labels") or {}).get(JOB_LABEL)) is None:
+    labels, is_warm = metadata.get("labels") or {}, warm_pods.is_asked_for(metadata)
+    if JOB_LABEL not in labels and not is_warm:
         return []
-    job = job_name(namespace, check_name(name, f"value for the label {JOB_LABEL}"))
     asked = _annotations(metadata.get("annotations") or {})
+    asked.pop("warm-start", None)
     if spec.get("hostUsers") is False:
         raise BadUsage("a job cannot be in a user namespace. Remove hostUsers: false.")
-    index = _choose(spec["containers"], asked.pop("container", None))
+    usual = warm_pods.main_container(pod) if is_warm else None
+    index = _choose(spec["containers"], asked.pop("container", usual))
     container, path = spec["containers"][index], f"/spec/containers/{index}"
-    command = [*_RUN, f"--job={job}", *_options(asked), "--", *_own_command(container)]
-
     places = {
         "ranksnap-client": (folders.client, _CLIENT),
         "ranksnap-agent": (folders.socket, _SOCKET_FOLDER),
     }
+    variables: list[_Json] = [{"name": "RANKSNAP_NODE_DIR", "value": _SOCKET_FOLDER}]
+    label: list[_Json] = []
+    if is_warm:
+        _demand_only_warm(labels, asked)
+        options = [
+            *warm_pods.options(pod, namespace, container, tuple(places)),
+            *(f"--wait={t}" for t in asked.values()),
+        ]
+        variables += [warm_pods.POD_VARIABLE]
+        label = [{"op": "add", "path": "/metadata/labels", "value": labels | {warm_pods.WARM: "true"}}]
+    else:
+        job = job_name(namespace, check_name(labels[JOB_LABEL], f"value for the label {JOB_LABEL}"))
+        options = [f"--job={job}", *_options(asked, namespace)]
+    command = [*_RUN, *options, "--", *_own_command(container)]
     volumes = [
         {"name": n, "hostPath": {"path": str(at), "type": "Directory"}} for n, (at, _) in places.items()
     ]
@@ -68,8 +85,26 @@ def wrap(pod: _Json, namespace: str, folders: NodeFolders) -> list[_Json]:
         {"op": "add", "path": f"{path}/command", "value": command},
         *_append(spec, "/spec", "volumes", volumes),
         *_append(container, path, "volumeMounts", mounts),
-        *_append(container, path, "env", [{"name": "RANKSNAP_NODE_DIR", "value": _SOCKET_FOLDER}]),
+        *_append(container, path, "env", variables),
+        *label,
     ]
+
+
+def hand_down(workload: _Json, before: _Json | None, namespace: str, folders: NodeFolders) -> list[_Json]:
+    """For a Deployment, a StatefulSet or a Job. What would refuse its pods refuses it, in plain sight."""
+    metadata = warm_pods.handed_down(workload, before)
+    wrap({"metadata": metadata, "spec": workload["spec"]["template"]["spec"]}, namespace, folders)
+    return [{"op": "add", "path": "/spec/template/metadata", "value": metadata}]
+
+
+def _demand_only_warm(labels: dict[str, str], asked: dict[str, str]) -> None:
+    if others := [
+        *([JOB_LABEL] if JOB_LABEL in labels else []),
+        *(f"{GROUP}/{n}" for n in asked if n != "wait"),
+    ]:
+        raise BadUsage(
+            f"with {warm_pods.WARM}, each pod is a job of its own, and saves itself. Remove {others[0]}."
+        )
 
 
 def _annotations(everyones: dict[str, str]) -> dict[str, str]:
@@ -91,10 +126,12 @@ def _annotations(everyones: dict[str, str]) -> dict[str, str]:
     return ours
 
 
-def _options(asked: dict[str, str]) -> list[str]:
+def _options(asked: dict[str, str], namespace: str) -> list[str]:
     options = ["--restore"] if asked.pop("restore", "").lower() == "true" else []
+    if source := asked.pop("from", None):
+        options += [f"--from={source if is_operation_id(source) else job_name(namespace, source)}"]
     if "wait" in asked and not options:
-        raise BadUsage(f'the annotation {GROUP}/wait needs {GROUP}/restore: "true".')
+        raise BadUsage(f'the annotation {GROUP}/wait needs {GROUP}/restore: "true", or {GROUP}/from.')
     for name, values in asked.items():
         # The kubelet would expand $(NAME), and turns $$ back into $.
         options += [f"--{name}={value.strip().replace('$', '$$')}" for value in values.split(",")]

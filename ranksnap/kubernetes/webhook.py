@@ -1,4 +1,4 @@
-"""The HTTPS server that Kubernetes calls for each labelled pod. It holds no credentials."""
+"""The HTTPS server that Kubernetes calls for labelled pods and for warm starts. It holds no credentials."""
 
 import base64
 import json
@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from ranksnap.kubernetes.pods import NodeFolders, wrap
+from ranksnap.kubernetes.pods import NodeFolders, hand_down, wrap
 from ranksnap.model.errors import BadUsage
 
 MAX_REVIEW_BYTES = 4 << 20
@@ -36,7 +36,11 @@ def create_app(folders: NodeFolders) -> Starlette:
 
 def _judge(asked: dict[str, Any], folders: NodeFolders) -> dict[str, Any]:
     try:
-        patch = json.dumps(wrap(asked["object"], asked["namespace"], folders))
+        document, namespace = asked["object"], asked["namespace"]
+        if "template" in document["spec"]:
+            patch = json.dumps(hand_down(document, asked.get("oldObject"), namespace, folders))
+        else:
+            patch = json.dumps(wrap(document, namespace, folders))
         answer = {
             "allowed": True,
             "patchType": "JSONPatch",

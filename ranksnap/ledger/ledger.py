@@ -14,6 +14,7 @@ from ranksnap.ledger.names import Names
 from ranksnap.ledger.retention import Retention
 from ranksnap.ledger.storable import term
 from ranksnap.ledger.tokens import Tokens
+from ranksnap.ledger.warm import WarmKeys
 from ranksnap.ledger.writer import Listener, Writer
 from ranksnap.model import restart
 from ranksnap.model.audit import Page
@@ -37,6 +38,7 @@ class Ledger:
         self.names = Names(self._database)
         self.rows = self._database.rows
         self.tokens = Tokens(self._database, self._writer)
+        self.warm = WarmKeys(self._database)
         self.retention = Retention(self._database, self._writer)
 
     async def migrate(self) -> None:

@@ -186,7 +186,10 @@ class Projection:
                 self.departures[event.job, term(body.keeper)] = body
             case ev.CheckpointCommitted():
                 made = body.checkpoint
-                self.checkpoints[made.id] = StoredCheckpoint(**dict(made) | {"origin": body.origin})
+                warm = tracked.request.warm if (tracked := self._tracked(event)) else None
+                self.checkpoints[made.id] = StoredCheckpoint(
+                    **dict(made) | {"origin": body.origin, "warm": warm}
+                )
                 change = {"checkpoint": self.newest_first(event.job)[0].id if body.origin else made.id}
                 if body.origin and not (job and job.members and job.members[0].user == body.owner):
                     job = job or blank
@@ -267,6 +270,7 @@ def _named(body: ev.EventBody) -> Iterator[tuple[str, str | None]]:
             yield "node", body.node
         case ev.OperationRequested():
             yield "checkpoint", body.request.checkpoint
+            yield "warm", body.request.warm.key if body.request.warm else None
             yield from (("node", node) for pair in body.request.node_map.items() for node in pair)
             yield from (("gpu", gpu) for pair in body.request.gpu_map.items() for gpu in pair)
         case ev.StepEnded():

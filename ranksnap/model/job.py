@@ -8,6 +8,7 @@ from pydantic import Field, computed_field
 from ranksnap.model.names import qualified
 from ranksnap.model.record import Record
 from ranksnap.model.replica import Source
+from ranksnap.model.warm import Warm
 
 Departure = Literal["exited", "stopped", "killed", "lost"]
 """Why a job left a node. `stopped` means checkpointed first; `lost`, that its keeper or node is gone."""
@@ -33,6 +34,10 @@ class Member(Record):
     periodic: Periodic | None = None
     ports: dict[str, int] = Field(default_factory=dict)
     """For a replica: where its ports are on the node, such as {"8000": 41234, "53/udp": 53}."""
+    warm: Warm | None = None
+    """Set for a pod that was to start warm, whether it did or not."""
+    warm_failure: str = ""
+    """Why it started cold, unless there simply was no checkpoint."""
 
 
 class Job(Record):

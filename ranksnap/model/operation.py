@@ -11,6 +11,7 @@ from ranksnap.model.includes import Includes
 from ranksnap.model.job import Member
 from ranksnap.model.record import Record
 from ranksnap.model.replica import Replica
+from ranksnap.model.warm import Warm
 
 Kind = Literal["checkpoint", "restore", "migrate", "kill", "verify"]
 
@@ -52,6 +53,8 @@ class OperationRequest(Record):
     """For a restart: the `run` processes that wait to take the job over."""
     replica: Replica | None = None
     """For a restore: the checkpoint is another job's, and this job is to begin as a copy of it."""
+    warm: Warm | None = None
+    """For a checkpoint: it is to be the one for this key, which is that of the job's member."""
     owner: str | None = None
     """Whose the job was when a limited caller asked. It is refused if the name has changed hands since."""
     visitor_groups: tuple[int, ...] | None = None
@@ -72,6 +75,8 @@ class OperationRequest(Record):
             raise ValueError("files_only is for a checkpoint")
         if self.includes and self.kind not in ("checkpoint", "migrate"):
             raise ValueError("includes are for a checkpoint or a migration")
+        if self.warm and (self.kind != "checkpoint" or self.files_only or self.dry_run):
+            raise ValueError("warm is for a whole checkpoint")
         if self.replica and (self.kind, self.checkpoint) != ("restore", self.replica.source.checkpoint):
             raise ValueError("a replica is made by a restore of its source's checkpoint")
         return self

@@ -32,6 +32,8 @@ class Pod(Record):
     """The image's CMD, which a pod's `args` replace."""
     volumes: dict[str, str] = Field(default_factory=dict)
     """Where it can write to folders that end with the pod, and where those are on the node."""
+    container_id: str = ""
+    """The runtime's. A container that is restarted in its pod gets a new one."""
 
     @property
     def user(self) -> str:

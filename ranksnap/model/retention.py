@@ -8,6 +8,7 @@ from pydantic import ConfigDict, Field
 
 from ranksnap.model.operation import Checkpoint
 from ranksnap.model.record import Record
+from ranksnap.model.warm import Warm
 
 MAX_KEEP_LAST = 1_000_000
 MAX_KEEP_SECONDS = 100 * 365 * 86_400
@@ -69,6 +70,8 @@ Origin = Literal["import", "recovery"]
 class StoredCheckpoint(Checkpoint):
     pin: Pin | None = None
     origin: Origin | None = None
+    warm: Warm | None = None
+    """Set if pods with that key start from it."""
 
 
 class Fate(Record):

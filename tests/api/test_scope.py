@@ -38,7 +38,17 @@ SUBJECTS = {"/v1/jobs/{job}": "job", "/v1/operations/{id}": "operation", "/v1/ch
 NAMING_FIELDS = {"job": "job", "operation": "operation", "checkpoint": "checkpoint"}
 """The fields of bodies and queries that name something, which is then tried with another's."""
 OTHER_FIELDS = {
-    *("stop", "dry_run", "files_only", "max_pause_seconds", "includes", "node_map", "gpu_map", "force"),
+    *(
+        "stop",
+        "dry_run",
+        "files_only",
+        "max_pause_seconds",
+        "includes",
+        "warm",
+        "node_map",
+        "gpu_map",
+        "force",
+    ),
     *("keep_last", "keep_seconds", "label", "at", "cursor", "limit", "state", "held", "live"),
     *("node", "gpu", "actor", "type", "outcome", "since", "until", "after", "ports", "shared"),
     *("name", "role", "owner", "namespace", "prefix", "expires"),

@@ -18,7 +18,7 @@ from tests.cluster import wait_until
 INFRA = Path(__file__).parents[2] / "infra/kubernetes"
 CHART = INFRA / "chart"
 NAMESPACE = "ranksnap"
-_CONTROLLERS = "serviceaccount,clusterrole-aggregation,deployment,replicaset,daemonset,job"
+_CONTROLLERS = "serviceaccount,clusterrole-aggregation,deployment,replicaset,daemonset,statefulset,job"
 
 
 def example(name):

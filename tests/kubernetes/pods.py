@@ -30,6 +30,9 @@ REFUSED = (
     (pod({"checkpoint-on": "KILL"}), "signals such as TERM"),
     (pod({"restore": "yes"}), "true or false"),
     *((pod({"every": time}), "a length of time") for time in ("1m --detach", "30M", "1h30", "0s")),
+    (pod({"from": "../other"}), "a job of this namespace"),
+    (pod({"warm-start": "yes"}), "true or false"),
+    (pod({"warm-start": "true"}), "Remove ranksnap.io/job"),
     (pod({"wait": "5m"}), "needs ranksnap.io/restore"),
     (
         POD | {"metadata": {"name": "a", "labels": {"ranksnap.io/job": ""}}},

@@ -85,7 +85,9 @@ def test_rights_are_the_least_that_each_needs(kubernetes):
 
     assert rights(CONTROLLER, "checkpoints") == rights(CONTROLLER, "restores") == {"get", "watch"}
     assert rights(CONTROLLER, "checkpoints/status") == {"patch"}
-    assert rights(CONTROLLER, "secrets", group="") == rights(CONTROLLER, "pods", group="") == set()
+    assert rights(CONTROLLER, "secrets", group="") == set()
+    assert rights(CONTROLLER, "pods", group="") == {"list", "watch"}
+    assert rights(CONTROLLER, "deployments", group="apps") == {"get"}
 
     team = kubernetes.namespace()
     group = {"apiGroup": "rbac.authorization.k8s.io"}

@@ -13,6 +13,7 @@ from ranksnap.model.operation import OperationRequest
 from ranksnap.model.replica import Replica, Source
 from ranksnap.model.retention import Policy
 from ranksnap.model.triggers import Arrival
+from ranksnap.model.warm import Warm
 from tests.ledger import facts as f
 from tests.ledger.conftest import ledger, sql
 
@@ -88,3 +89,28 @@ async def test_a_replica_does_not_resume_what_an_earlier_job_of_its_name_has_lef
     arrival = Arrival(job="copy", size=2, member=job.members[0])
     past = await saved.audit.lineage("copy"), (await saved.checkpoints("copy")).items
     assert restart.by_past(arrival, job, *past).checkpoint is None
+
+
+async def test_a_key_gets_one_checkpoint_however_many_ask_and_another_once_that_is_gone(ledger):
+    keys = {job: Warm(workload="Job/a", revision="0" * 32, key="1" * 32, container=job) for job in "abc"}
+
+    async def ask(number, job, warm=None):
+        request = OperationRequest(id=f.op(number), kind="checkpoint", job=job, warm=warm or keys[job])
+        position = await ledger.admit(f.event(ev.OperationRequested(request=request), f.op(number), job))
+        try:
+            await ledger.warm.demand_first(await ledger.job(job), request.warm, position)
+        except Refused:
+            return await ledger.append([f.finished(number, "refused", job=job)])
+        return number, job
+
+    for job, warm in keys.items():
+        member = Member(node="n1", keeper=job, warm=warm)
+        await ledger.append([f.event(ev.NodeJoined(member=member, size=1, program="python"), job=job)])
+    assert not await ask(9, "a", keys["b"]), "that container has been restarted since"
+    ((number, job),) = filter(None, await asyncio.gather(*map(ask, (1, 2, 3), keys)))
+    await ledger.append([f.committed(number, job), f.finished(number, job=job)])
+    await ledger.audit.rebuild()
+    assert (await ledger.warm.checkpoint("1" * 32)).warm == keys[job]
+    assert not await ask(4, "a") and not await ledger.warm.checkpoint("2" * 32)
+    await ledger.remove_checkpoint(f.removed(number, job=job))
+    assert await ask(5, "a")

@@ -56,6 +56,8 @@ controller:
   enabled: true
   # Whether those with the role edit in a namespace may make Checkpoints and Restores there.
   aggregateRoles: true
+  # How long a warm start's checkpoint is kept after a rollout has replaced it, in case that is undone.
+  keepOutdated: 10m
   resources:
     requests: {cpu: 50m, memory: 128Mi}
 

@@ -27,10 +27,11 @@ from ranksnap.model.pod import inherits
 from ranksnap.model.record import Record
 from ranksnap.model.steps import Placement
 from ranksnap.model.triggers import Subject
-from ranksnap.node.agent import keepers, late_join
+from ranksnap.model.warm import WarmAsk
+from ranksnap.node.agent import keepers, late_join, warm_start
 from ranksnap.node.agent.tickets import Tickets
 from ranksnap.node.agent.uplink import Uplink
-from ranksnap.node.agent.waiting import Run, WaitingRuns
+from ranksnap.node.agent.waiting import NOT_STARTED, Run, WaitingRuns
 from ranksnap.node.linux import wire
 from ranksnap.node.linux.caller import Caller, identify
 from ranksnap.node.pods import identity
@@ -47,6 +48,8 @@ _REQUEST_SECONDS = 10.0
 _MOST_READING = 16
 _MOST_WAITING = 128
 _JOIN_SECONDS = 10.0
+_COLD_TRIES = 10
+_LONGEST_FAILURE = 1000
 _NODE_VARIABLES = ("RANKSNAP_NODE", "RANKSNAP_NODE_ADDRESS", "RANKSNAP_NODE_DIR", "HOSTNAME")
 
 
@@ -157,12 +160,32 @@ class Agent:
         if elsewhere:
             await self._pass_on(run.launch, run.caller)
             wire.offer_json(run.connection, Started(kind="started", warning=None))
+        elif run.launch.warm:
+            await self._start_warm(run, run.launch.warm)
         elif not (run.launch.restore_wait and await self.waiting.resume(run, self._new_member(run))):
             await self._launch(run)
 
     async def _ticket(self, order: TicketOrder, caller: Caller) -> Issued:
         api = self._settings.api if "api" in self._settings.model_fields_set else None
         return Issued(secret=await self._tickets.secret_for(caller, order.refused), api=api)
+
+    async def _start_warm(self, run: Run, ask: WarmAsk) -> None:
+        """A pod that cannot be restored starts cold, and the ledger has the reason."""
+        warm, failure = await asyncio.to_thread(warm_start.key_of, ask, run.launch, run.caller), ""
+        try:
+            if await self.waiting.resume(run, self._new_member(run).replace(warm=warm)):
+                return
+        except RanksnapError as error:
+            failure = " ".join(str(error).removesuffix(NOT_STARTED).split("\n"))[:_LONGEST_FAILURE]
+            run.tell(f"job {run.launch.job} starts cold: {failure}", waiting=False)
+        for tries_left in reversed(range(_COLD_TRIES)):
+            try:
+                await self._launch(run, self._new_member(run).replace(warm=warm, warm_failure=failure))
+                return
+            except Refused:  # the ledger may not have heard yet that the failed copy is gone
+                if not (failure and tries_left):
+                    raise
+                await asyncio.sleep(1)
 
     async def _stop(self, stop: Stop, caller: Caller) -> None:
         check_name(stop.job, "job name")
@@ -223,8 +246,8 @@ class Agent:
                 f"{self._settings.node} starts no commands for other nodes: see RANKSNAP_REMOTE_LAUNCH."
             )
 
-    async def _launch(self, run: Run) -> None:
-        stay = self._new_stay(run.launch, self._new_member(run))
+    async def _launch(self, run: Run, member: Member | None = None) -> None:
+        stay = self._new_stay(run.launch, member or self._new_member(run))
         others = (folder.stay() for folder in JobFolder.running())
         if any(other.node == stay.node and _is_of(other, stay.job, run.caller) for other in others):
             raise Refused(f"job {stay.job} is already running on {stay.node}. Choose another name.")

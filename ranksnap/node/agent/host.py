@@ -58,6 +58,11 @@ def describe(settings: Settings, *, gpus: bool = False) -> Host:
     )
 
 
+def processor() -> tuple[str, tuple[str, ...]]:
+    """What a program may have come to depend on."""
+    return platform.machine(), _cpu()[1]
+
+
 def own_address(settings: Settings) -> str:
     if settings.node_address:
         return settings.node_address

@@ -18,6 +18,7 @@ from ranksnap.node.state.job_folder import JobFolder
 from ranksnap.node.state.keeper_protocol import Launch
 from ranksnap.node.state.run_protocol import Waiting
 
+NOT_STARTED = "\nThe job has not started. Its checkpoint is as it was."
 _LAG_SECONDS = 8.0
 """How long the ledger may still show a job that has just ended."""
 
@@ -113,7 +114,7 @@ class WaitingRuns:
                 ):
                     continue
                 if gathered.error:
-                    raise Refused(f"{gathered.error}\nThe job has not started. Its checkpoint is as it was.")
+                    raise Refused(gathered.error + NOT_STARTED)
                 return True
         run.tell(choice.note, waiting=False)
         return False

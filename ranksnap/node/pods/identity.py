@@ -95,6 +95,7 @@ def _pod(socket: Path, claim: Claim) -> Pod:
         name=sandbox.name,
         uid=sandbox.uid,
         container=container.metadata.name,
+        container_id=container.id,
         image=f"sha256:{(image.image.id or container.image).rpartition(':')[2]}",
         image_name=next(iter([*image.image.tags, *image.image.digests]), ""),
         entrypoint=tuple(words) if (words := config.get("Entrypoint")) and words != [""] else (),

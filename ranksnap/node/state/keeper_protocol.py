@@ -17,6 +17,7 @@ from ranksnap.model.record import Record
 from ranksnap.model.replica import Pattern
 from ranksnap.model.step import R, Step
 from ranksnap.model.steps import Done, IdTables, Nothing, Placement
+from ranksnap.model.warm import WarmAsk
 from ranksnap.node.linux.caller import Caller
 from ranksnap.node.state.job_folder import Stay
 
@@ -48,6 +49,7 @@ class Launch(Record):
     """Set by `--from`, which waits as `--restore` does."""
     resumes: bool = True
     """False for `--from` without `--restore`."""
+    warm: WarmAsk | None = None
 
 
 class Stop(Record):

@@ -16,6 +16,12 @@ class PatternRequest(TypedDict):
     shared: Sequence[str]
 
 
+class WarmRequest(TypedDict):
+    workload: str
+    inputs: str
+    identities: Sequence[str]
+
+
 class LaunchRequest(TypedDict):
     """Anyone may send one, so the agent reads it as a `Launch`, which describes and checks the fields."""
 
@@ -34,6 +40,7 @@ class LaunchRequest(TypedDict):
     periodic: dict[Literal["seconds", "keep"], int | None] | None
     pattern: NotRequired[PatternRequest]
     resumes: NotRequired[bool]
+    warm: NotRequired[WarmRequest]
 
 
 class StopRequest(TypedDict):

@@ -22,6 +22,7 @@ spec:
             - controller
             - --apiserver=https://kubernetes.default.svc
             - --credentials=/var/run/secrets/kubernetes.io/serviceaccount
+            - --keep-outdated={{ .Values.controller.keepOutdated | default "10m" }}
           env:
             - {name: RANKSNAP_API, value: {{ include "ranksnap.api" . | quote }}}
             - name: RANKSNAP_TOKEN

@@ -13,6 +13,10 @@ rules:
   - {apiGroups: [ranksnap.io], resources: [checkpoints, restores], verbs: [get, watch]}
   - {apiGroups: [ranksnap.io], resources: [checkpoints/status, restores/status], verbs: [patch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
+  # For warm starts: to see a pod become Ready, and a workload go.
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [apps], resources: [deployments, statefulsets], verbs: [get]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

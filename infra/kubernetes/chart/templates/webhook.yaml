@@ -79,7 +79,33 @@ webhooks:
         - {key: ranksnap.io/job, operator: Exists}
     rules:
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
-    clientConfig:
+    clientConfig: &service
       caBundle: {{ get $tls "ca.crt" }}
       service: {name: {{ $name }}, namespace: {{ quote .Release.Namespace }}, port: 8443, path: /mutate}
+  - name: warm-workloads.ranksnap.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    # Or the annotation would be ignored until the workload's next change.
+    failurePolicy: Fail
+    matchConditions:
+      - name: annotated
+        expression: >-
+          (has(object.metadata.annotations) && 'ranksnap.io/warm-start' in object.metadata.annotations) ||
+          (oldObject != null && has(oldObject.metadata.annotations) &&
+          'ranksnap.io/warm-start' in oldObject.metadata.annotations)
+    rules:
+      - {apiGroups: [apps], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [deployments, statefulsets]}
+      - {apiGroups: [batch], apiVersions: [v1], operations: [CREATE], resources: [jobs]}
+    clientConfig: *service
+  - name: warm-pods.ranksnap.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    # A server that starts cold is better than none.
+    failurePolicy: Ignore
+    matchConditions:
+      - name: annotated
+        expression: has(object.metadata.annotations) && 'ranksnap.io/warm-start' in object.metadata.annotations
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
+    clientConfig: *service
 {{- end }}
