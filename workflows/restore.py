@@ -101,6 +101,11 @@ async def check_targets(
     saved = footprints[0].replica
     if replica := saga.attempt.replica or (saved.replica if saved else None):
         _demand_apart(replica, footprints, checked, attended=bool(saga.operation.request.runs))
+    if any(footprint.imported for footprint in footprints) and (old := [t for t in checked if not t.vets]):
+        raise Refused(
+            f"the checkpoint was imported, and the agent on {old[0].host.node} is of a release that cannot "
+            "check whose it is. Upgrade ranksnap there: see docs/install.md."
+        )
     unable = next((target for target in checked if target.cannot_translate), None)
     if unable and len(checked) > 1 and _strays(footprints, checked):
         raise Refused(

@@ -6,7 +6,15 @@ from fastapi import Depends, FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from ranksnap.api import node_routes, recovery_routes, replica_routes, retention, routes, trial_routes
+from ranksnap.api import (
+    import_routes,
+    node_routes,
+    recovery_routes,
+    replica_routes,
+    retention,
+    routes,
+    trial_routes,
+)
 from ranksnap.api.access import HEALTH, Gate
 from ranksnap.api.backend import Backend
 from ranksnap.api.problems import Problems
@@ -40,6 +48,7 @@ def create_app(backend: Backend) -> FastAPI:
         node_routes.router,
         recovery_routes.router,
         trial_routes.router,
+        import_routes.router,
         routes.unversioned,
     ):
         app.include_router(router)

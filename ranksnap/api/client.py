@@ -17,6 +17,7 @@ from ranksnap.model.access import IssuedToken, Role, Scope, Token
 from ranksnap.model.audit import Descent, EventFilter, GpuLock, Page, Rebuilt, Verification
 from ranksnap.model.errors import BadUsage, InDoubt, NotFound, RanksnapError, Refused, Unavailable
 from ranksnap.model.events import Event
+from ranksnap.model.imports import Import
 from ranksnap.model.job import Job, LogTail, NodeLog
 from ranksnap.model.names import check_job, check_name, is_operation_id
 from ranksnap.model.nodes import NodeReport
@@ -234,6 +235,13 @@ class Client:
 
     def rebuild(self) -> Rebuilt:
         return self._call(Rebuilt, "POST", "/audit/rebuilds", seconds=_WHOLE_LOG_SECONDS)
+
+    def begin_import(self, body: schemas.NewImport) -> Import:
+        return self._call(Import, "POST", "/imports", body=body, seconds=_NODE_SECONDS)
+
+    def commit_import(self, id: str, body: schemas.StagedImport) -> StoredCheckpoint:
+        path = f"/imports/{_id(id)}/commit"
+        return self._call(StoredCheckpoint, "POST", path, body=body, seconds=_WHOLE_LOG_SECONDS)
 
     def preview_recovery(self, order: RecoveryOrder | None = None) -> Recovery:
         return self._call(Recovery, "POST", "/recovery/previews", body=order, seconds=_WHOLE_LOG_SECONDS)

@@ -23,6 +23,7 @@ STATUSES = {BadUsage: 422, NotFound: 404, Refused: 409, Unavailable: 503}
 
 _Gpu = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,128}$")]
 _Mark = Annotated[str, Field(pattern=r"^[A-Za-z0-9-]{0,64}$")]
+_Owner = Annotated[str, Field(pattern=r"^[^\x00-\x20\x7f]{1,256}$")]
 _Pause = Annotated[float, Field(gt=0, le=86_400, allow_inf_nan=False)]
 
 
@@ -82,6 +83,17 @@ class NewTrial(_Body):
         if len(set(nodes)) < len(nodes):
             raise ValueError("a node is named twice")
         return nodes
+
+
+class NewImport(_Body):
+    name: Name
+    owner: _Owner
+
+
+class StagedImport(_Body):
+    owner: _Owner
+    digest: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+    """Of the manifest that the command has put in the store."""
 
 
 class NewToken(Scope, _Body):

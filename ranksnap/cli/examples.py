@@ -52,6 +52,15 @@ EXAMPLES = {
         f"ranksnap logs {_ID}    # CRIU's, of a step that failed",
     ),
     "rm": (f"ranksnap rm {_ID}",),
+    "export": (
+        "ranksnap export train train.rsnap",
+        f"ranksnap export {_ID} - | ssh other sudo ranksnap import - --owner alice",
+        f"ranksnap export {_ID} s3://archive/ranksnap --keys /etc/ranksnap/archive.keys",
+    ),
+    "import": (
+        "ranksnap import train.rsnap --owner alice",
+        f"ranksnap import s3://archive/ranksnap/exports/{_ID} --owner alice --as old-train",
+    ),
     "pin": (f"ranksnap pin {_ID} --label 'best loss'",),
     "unpin": (f"ranksnap unpin {_ID}",),
     "retention": ("ranksnap retention set train --keep-last 3", "ranksnap retention run --dry-run"),

@@ -30,6 +30,8 @@ _COMMANDS = {
     "show": "jobs:show",
     "logs": "logs:logs",
     "rm": "jobs:rm",
+    "export": "exchange:export",
+    "import": "exchange:import_",
     "pin": "retention:pin",
     "unpin": "retention:unpin",
     "recover": "recover:recover",

@@ -126,6 +126,8 @@ class Footprint(Record):
     """Only its --include files were saved, and a restore starts its command afresh."""
     owner: Owner | None = None
     """None where the job's keeper is of a release that did not record it."""
+    imported: bool = False
+    """It came from another cluster, so `user` is an admin's choice, which the image must be held to."""
     job: str = ""
     """Its name, by which its temporary files are known."""
     network: NetworkUse | None = None

@@ -123,6 +123,8 @@ class TargetChecked(Done):
     """The node's agent can use an encrypted store."""
     replicates: bool = False
     """The node's release keeps a replica apart. An earlier one would put it in the place of its original."""
+    vets: bool = False
+    """It checks that an imported image has only its owner's rights."""
 
 
 class Placement(Record):

@@ -9,6 +9,8 @@ checkpoints/CHECKPOINT/signature              a server's word that it committed 
 dropped/CHECKPOINT                            empty, and kept for ever
 damaged/CHECKPOINT/NAME                       a transfer found this pack damaged
 blobs/KEY
+imports/CHECKPOINT                            an import that is under way, and at last its manifest
+exports/CHECKPOINT/NUMBER                     the parts of an export from another store
 keys/NUMBER/ring                              the data keys of an encrypted store
 probe-NODE                                    written and deleted before a checkpoint
 """
@@ -26,6 +28,8 @@ CHECKPOINTS = "checkpoints"
 DROPPED = "dropped"
 DAMAGED = "damaged"
 KEYS = "keys"
+IMPORTS = "imports"
+EXPORTS = "exports"
 
 _MAX_KEY = 800
 _PART = r"[A-Za-z0-9_][A-Za-z0-9_.=@+-]{0,199}"
@@ -101,6 +105,14 @@ def telling(blob: str) -> tuple[str, str]:
     """A blob's key in two parts. The second, if any, is a digest of its contents or has a node's name."""
     match = _TELLING.fullmatch(blob)
     return (match[1], match[2]) if match else (blob, "")
+
+
+def staged(checkpoint: str) -> str:
+    return f"{IMPORTS}/{_id(checkpoint)}"
+
+
+def export(checkpoint: str) -> str:
+    return f"{EXPORTS}/{_id(checkpoint)}"
 
 
 def ring(number: int) -> str:

@@ -3,10 +3,11 @@
 import asyncio
 import ctypes
 import os
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 _T = TypeVar("_T")
 
@@ -64,3 +65,35 @@ async def threads() -> AsyncIterator[Threads]:
         yield Threads(pool)
     finally:
         await asyncio.to_thread(pool.shutdown, cancel_futures=True)
+
+
+class Pipeline(Generic[_T]):
+    """Runs several pieces of work at once, and hands their results on in order.
+
+    Work that has begun is never cancelled, so nothing is written after the pipeline has been left.
+    """
+
+    def __init__(self, width: int, use: Callable[[_T], Awaitable[None]] | None = None) -> None:
+        self._width, self._use = width, use
+        self._running = deque[asyncio.Task[_T]]()
+
+    async def add(self, work: Coroutine[Any, Any, _T]) -> None:
+        self._running.append(asyncio.create_task(work))
+        await self._drain(self._width - 1)
+
+    async def _drain(self, left: int) -> None:
+        while len(self._running) > left:
+            result = await asyncio.shield(self._running[0])
+            self._running.popleft()
+            if self._use:
+                await self._use(result)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            if not kind:
+                await self._drain(0)
+        finally:
+            await asyncio.gather(*self._running, return_exceptions=True)

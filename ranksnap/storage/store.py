@@ -13,7 +13,7 @@ from blake3 import blake3
 
 from ranksnap.model.errors import BadUsage, NotFound, Refused, StepError, Unavailable
 from ranksnap.model.manifest import Manifest, Tree
-from ranksnap.storage import _check, _index, _layout, _retention, _room, _upload
+from ranksnap.storage import _check, _import, _index, _layout, _retention, _room, _upload
 from ranksnap.storage._cache import Cache
 from ranksnap.storage._cipher import sealed_by
 from ranksnap.storage._folder import Folder
@@ -39,6 +39,11 @@ class Store:
         self._objects = _open(str(location))
         self.keys = Keyring(self._objects, keys)
         self._cache = cache
+
+    @property
+    def objects(self) -> Objects:
+        """For this package's other public modules."""
+        return self._objects
 
     async def demand_room(
         self, node: str, size: int = 0, *, nodes: int = 1, again: bool = False
@@ -77,12 +82,12 @@ class Store:
         """Reads and verifies an image's index. To `fill` the node's cache is also to use it."""
         with patience():
             if not self._cache or cache == "bypass":
-                return StoredImage(Packs(self._objects), await self._index(tree.digest))
+                return StoredImage(Packs(self._objects), await self.index(tree.digest))
             decode = partial(self._decoded, tree.digest)
             index, packs = await self._cache.open(self._objects, tree.digest, decode, fill=cache == "fill")
             return StoredImage(packs, index)
 
-    async def _index(self, digest: str) -> Index:
+    async def index(self, digest: str) -> Index:
         return await self._decoded(digest, await self._objects.get(_layout.tree(digest)))
 
     async def _decoded(self, digest: str, data: bytes | None) -> Index:
@@ -190,7 +195,7 @@ class Store:
 
     async def check(self, manifest: Manifest) -> None:
         """Raises unless each index is sound, and each pack has its size and is not known to be damaged."""
-        await _check.check(self._objects, manifest, self._index)
+        await _check.check(self._objects, manifest, self.index)
 
     async def drop(self, checkpoint: str) -> None:
         """Abort or remove a checkpoint, for good. `collect` frees its room."""
@@ -199,6 +204,7 @@ class Store:
 
     async def collect(self) -> int:
         """Delete what no checkpoint needs, and return its size in bytes. Safe at any time."""
+        await _import.drop_abandoned(self._objects)
         return await _retention.collect(self._objects)
 
     async def holders_of_packs(self) -> list[str]:

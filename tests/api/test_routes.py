@@ -70,6 +70,8 @@ PROMISED = {
         "POST /v1/trials",
         "GET /v1/trials/{name}",
         "POST /v1/trials/{name}/cancellation",
+        "POST /v1/imports",
+        "POST /v1/imports/{id}/commit",
     ],
 }
 
@@ -137,6 +139,8 @@ def test_every_route_but_health_needs_a_token_with_its_role(service, api, routes
         "/v1/trials",
         "/v1/trials/none",
         "/v1/trials/none/cancellation",
+        "/v1/imports",
+        f"/v1/imports/{f.op(0)}/commit",
     ]
     assert {event.body.status for event in api.events(EventFilter(actor="(anonymous)"))} == {401}
 

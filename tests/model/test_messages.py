@@ -15,6 +15,7 @@ NOT_OURS_TO_REWORD = {
     "_LOCK_TIMED_OUT",  # the CUDA driver's
     "_NO_CONTEXT",
     "_FULL",  # obstore's
+    "_DENIED",
 }
 
 

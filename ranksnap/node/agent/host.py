@@ -151,7 +151,7 @@ def _compare(
     of_gpus += sharing(saved.gpu, here.gpu, gpu_map) if target.replica else ()
     warnings = (*files.warnings, *(f"on {here.node}, {caution}." for caution in of_gpus))
     checked = TargetChecked(host=here, gpu_map=gpu_map, warnings=warnings, replicates=True)
-    return checked.replace(translates=translates, cannot_translate=obstacle, encrypts=True)
+    return checked.replace(translates=translates, cannot_translate=obstacle, encrypts=True, vets=True)
 
 
 def demand_spare_room(saved: Footprint, node: str) -> None:

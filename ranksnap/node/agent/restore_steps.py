@@ -6,6 +6,7 @@ from collections.abc import Awaitable
 from functools import cached_property
 from pathlib import Path
 
+from ranksnap import paths
 from ranksnap.model import steps
 from ranksnap.model.attempt import Call
 from ranksnap.model.batches import TRANSFER_TRIES
@@ -13,7 +14,7 @@ from ranksnap.model.errors import RanksnapError, Refused
 from ranksnap.model.manifest import NodeImage
 from ranksnap.model.replica import apart_for
 from ranksnap.model.steps import Atlas, Done, Nothing, Placement, Prepared, Presence, Revived
-from ranksnap.node.agent import host, keepers, warm
+from ranksnap.node.agent import host, keepers, vetting, warm
 from ranksnap.node.agent.feed import HolderGone
 from ranksnap.node.agent.filling import Filling
 from ranksnap.node.agent.relay import Relay
@@ -47,6 +48,7 @@ class RestoreSteps(Relay):
         await self.demand_key(call)
         if call.attempt.visitor_groups is not None:
             self.agent.demand_visitor_may(call.attempt.visitor_groups, target.footprint)
+        await asyncio.to_thread(vetting.demand_owner, target.footprint, self.settings.node)
         stays = (folder.stay() for folder in JobFolder.running())
         own = [stay.keeper for stay in stays if stay.job == call.attempt.job]
         if own and target.trial:
@@ -61,7 +63,7 @@ class RestoreSteps(Relay):
     @steps.FETCH.in_agent
     async def fetch(self, call: Call, placement: Placement) -> Prepared:
         image, kept = Image.of(call.attempt), False
-        stored = await warm.image(self.store, placement.image, call.attempt)
+        stored = await warm.image(self.store, placement.image.tree, call.attempt)
         streamed = image.pages_among(stored.files)
         if not JobFolder.of(call.keeper).path.exists():
             kept = await self._make_ready(placement.image, image, sum(stored.files[n] for n in streamed))
@@ -72,6 +74,8 @@ class RestoreSteps(Relay):
         except HolderGone:
             await self.step(AWAIT_FILL, call, Nothing())
             raise
+        if image.fetching.exists():
+            await self._vet(call, placement)
         self._expect(call, placement)
         if image.fetching.exists():
             if placement.attended:
@@ -80,6 +84,11 @@ class RestoreSteps(Relay):
         done = await self.step(steps.FETCH, call, placement)
         warmth = "the image was kept warm" + (", but for its GPU memory" if streamed else "")
         return done.replace(note="; ".join(filter(None, (warmth if kept else "", done.note))))
+
+    async def _vet(self, call: Call, placement: Placement) -> None:
+        run, image, node = self.agent.waiting.find(call.keeper), Image.of(call.attempt), self.settings.node
+        waiting = run.caller if run else None
+        await asyncio.to_thread(vetting.vet, paths.tools(), image, placement.image.footprint, waiting, node)
 
     async def _make_ready(self, saved: NodeImage, image: Image, streamed_bytes: int) -> bool:
         """Whether the node still had the image."""
@@ -187,4 +196,5 @@ class RestoreSteps(Relay):
             await stored.download(rest, image.folder, progress)
             before = sum(stored.files[name] for name in rest)
             await stored.verify(pages, lambda done: progress(before + done))
+        await self._vet(call, placement)
         return Done(note=f"{placement.image.tree.size:,} bytes")

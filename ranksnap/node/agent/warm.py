@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from ranksnap.model.attempt import Attempt
 from ranksnap.model.errors import Unavailable
-from ranksnap.model.manifest import NodeImage, Tree
+from ranksnap.model.manifest import Tree
 from ranksnap.node.state.image import Image
 from ranksnap.settings import Settings
 from ranksnap.storage import Cache, Store, StoredImage
@@ -24,9 +24,9 @@ def cache(settings: Settings) -> Cache:
     return Cache(Image.cache(), int(settings.node_cache_gib * (1 << 30)))
 
 
-async def image(store: Store, saved: NodeImage, attempt: Attempt) -> StoredImage:
+async def image(store: Store, tree: Tree, attempt: Attempt) -> StoredImage:
     """Only a replica fills the cache. A job that is resumed moves on, and reads that image no more."""
-    return await store.image(saved.tree, "use" if saved.footprint.job in ("", attempt.job) else "fill")
+    return await store.image(tree, "fill" if attempt.replica else "use")
 
 
 async def keep_tidy(settings: Settings, store: Store) -> None:

@@ -7,6 +7,8 @@ import stat
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 
+from pydantic import Field
+
 from ranksnap.model.host import OpenFile
 from ranksnap.model.record import Record
 from ranksnap.node.job_files.root import Found, JobRoot
@@ -24,7 +26,8 @@ class Carried(Record):
     gid: int
     target: str = ""
     """Of a symbolic link, in hexadecimal."""
-    data: str = _SMALL
+    data: str = Field(default=_SMALL, pattern=r"^[^/]+$")
+    """A file of the archive. Root opens it, and an imported image may name anything."""
     at: int = 0
     extents: tuple[tuple[int, int], ...] = ()
     """The start and length of each stretch between holes. They follow each other in `data`, from `at`."""
