@@ -34,3 +34,16 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "No server reaches PostgreSQL, so no operation can begin"
+      - alert: RanksnapLedgerBehind
+        expr: max(ranksnap_ledger_behind) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "The ledger has lost events, so nothing is restored or removed"
+          description: "See `ranksnap recover`."
+      - alert: RanksnapLogNotCopied
+        expr: min(ranksnap_log_copy_failing) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "No server can copy the event log to the store"
+          description: "The servers' logs say why."

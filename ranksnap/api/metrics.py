@@ -126,6 +126,11 @@ class Metrics:
             lambda j: int(j.bandwidth_verdict == "degraded"),
         )
 
+    def add_flag(self, name: str, about: str, read: Callable[[], bool]) -> None:
+        self._meter.create_observable_gauge(
+            f"ranksnap.{name}", [lambda _: [Observation(int(read()))]], "", about
+        )
+
     def count(self, event: ev.NewEvent, operation: Operation | None) -> None:
         match body := event.body:
             case ev.StepEnded(type="step_completed"):

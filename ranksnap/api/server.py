@@ -60,6 +60,8 @@ async def serve(
     ledger = Ledger(database, heard)
     store = Store(settings.store, settings.encryption_keys)
     copier = Copier(guard := Guard(settings, store, ledger))
+    metrics.add_flag("ledger.behind", "1 if the store has events that it lacks", lambda: guard.was_behind)
+    metrics.add_flag("log_copy.failing", "1 if the log cannot be copied to the store", lambda: copier.failing)
     temporal = await connect(settings, store)
     backend = Backend(settings, ledger, temporal, Operations(temporal), store, metrics, guard, Meter(store))
     config = uvicorn.Config(

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from ranksnap.model.errors import RanksnapError
 from ranksnap.recovery.guard import BEHIND, REMEDY, Guard
+from ranksnap.recovery.signing import NO_KEY
 
 log = logging.getLogger(__name__)
 
@@ -19,15 +20,14 @@ class Copier:
         self._news = asyncio.Event()
         self._whole = False
         self._said: str | None = None
+        self.failing = False
 
     def wake(self) -> None:
         self._news.set()
 
     async def keep_copying(self) -> None:
         if not self._guard.signer.has_key:
-            log.warning(
-                "RANKSNAP_RECOVERY_KEY is not set, so nothing in the store is signed: see docs/recovery.md"
-            )
+            log.warning("%s", NO_KEY)
         while True:
             await self.catch_up()
             await asyncio.sleep(_REST_SECONDS)
@@ -38,11 +38,12 @@ class Copier:
         self._news.clear()
         try:
             await self._guard.copy.extend(again=None if self._whole else "missing")
-            self._whole = True
+            self._whole, self.failing = True, False
             behind = await self._guard.is_behind()
             trouble = f"{BEHIND}. Nothing is restored or removed for now. {REMEDY}" if behind else None
         except RanksnapError as error:
             trouble = f"cannot copy the log to the store: {error}"
+            self.failing = True
             self._news.set()
         if self._said != trouble and trouble:
             log.warning("%s", trouble)

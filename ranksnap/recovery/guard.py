@@ -31,6 +31,10 @@ class _Stranger(NamedTuple):
     job: str | None = None
     owner: str = ""
 
+    def may_be(self, name: str) -> bool:
+        """Which owner's job has a name without `@OWNER` is among the things that the ledger has lost."""
+        return self.job is None or short(name) in (self.id, short(self.job))
+
 
 def owner_of(manifest: Manifest) -> str:
     return manifest.images[0].footprint.user
@@ -61,12 +65,11 @@ class Guard:
         return self.was_behind
 
     async def demand(self, job: str, otherwise: str = "Nothing was changed.") -> None:
-        """Raises `Refused` unless the ledger knows all that the store does of the job."""
+        """Raises `Refused` unless the ledger knows all that the store does of the job, or the checkpoint."""
         if await self.is_behind():
             raise Refused(f"{BEHIND}, and may be wrong about job {job}. {otherwise} {REMEDY}")
         strangers = await self._look()
-        # Which owner's job gets the plain name is among the things that a lost ledger has forgotten.
-        if found := next((s for s in strangers if s.job is None or short(s.job) == short(job)), None):
+        if found := next((s for s in strangers if s.may_be(job)), None):
             whose = f"of job {found.job}" if found.job else f"that cannot be read, and may be of job {job}"
             raise Refused(
                 f"the store has a checkpoint {found.id} {whose}, which the ledger lacks. {otherwise} {REMEDY}"

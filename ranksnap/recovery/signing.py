@@ -7,6 +7,8 @@ from ranksnap.model.manifest import Manifest
 from ranksnap.settings import Settings
 from ranksnap.storage import Store
 
+NO_KEY = "the server has no RANKSNAP_RECOVERY_KEY, so nothing in the store is signed. See docs/recovery.md."
+
 
 class Signer:
     """With no key, it signs nothing and believes nothing."""

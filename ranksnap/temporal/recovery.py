@@ -23,6 +23,7 @@ from ranksnap.recovery import lost_checkpoints, lost_events, running_jobs
 from ranksnap.recovery.guard import Guard, fence_at
 from ranksnap.recovery.lost_checkpoints import LostCheckpoints
 from ranksnap.recovery.lost_events import LostEvents
+from ranksnap.recovery.signing import NO_KEY
 from ranksnap.settings import Settings
 from ranksnap.storage import Store
 from ranksnap.temporal import roll
@@ -117,6 +118,7 @@ class Recoverer:
             refused=(*events.refused, *checkpoints.refused),
             warnings=(
                 *(f"the store has nothing named {name} to trust or to ignore." for name in strays),
+                *([] if self.guard.signer.has_key else [NO_KEY]),
                 *events.warnings,
                 *checkpoints.warnings,
                 *running_jobs.silences(asked, rolls, enrolled),

@@ -8,6 +8,7 @@ from ranksnap.activities.server import Server
 from ranksnap.model import events as ev
 from ranksnap.model.job import Member
 from ranksnap.model.recovery import RecoveryOrder, Roll
+from ranksnap.model.replica import Pattern
 from ranksnap.model.triggers import Arrival
 from ranksnap.recovery.guard import Guard
 from ranksnap.settings import Settings
@@ -35,11 +36,10 @@ class Site:
     async def call(self, activity, argument):
         return await ActivityEnvironment(self.temporal).run(getattr(self.server, activity), argument)
 
-    async def choose(self, job="train", user="ada"):
-        """What `run --restore` would do."""
-        return await self.call(
-            "choose", Arrival(job=job, size=1, member=Member(node="n1", keeper="x", user=user))
-        )
+    async def choose(self, job="train", source=None):
+        """What `run --restore` would do, with `--from` if there is a source."""
+        member, pattern = Member(node="n1", keeper="x", user="ada"), source and Pattern(name=source)
+        return await self.call("choose", Arrival(job=job, size=1, member=member, pattern=pattern))
 
     async def start(self, keeper="k1", job="train", user="ada"):
         await self.ledger.join(f.joined("n1", 1, keeper, user, job=job, key=f"{keeper}/joined"))

@@ -3,22 +3,26 @@
 import asyncio
 import shutil
 import subprocess
+from functools import partial
 
 import asyncpg
+import httpx
 import pytest
 
 from tests.cluster import wait_until
 from tests.exchange import api
 from tests.node.steady import Steady
 
-PARTS = {"n1": "a", "n2": "b"}
-
 
 class Job(Steady):
+    def __init__(self, cluster):
+        super().__init__(cluster)
+        self.parts = dict(zip(cluster.nodes, "ab", strict=False))
+
     def start(self, *options):
-        commands = {node: ["python3", self.script, self.folder, part] for node, part in PARTS.items()}
+        commands = {node: ["python3", self.script, self.folder, part] for node, part in self.parts.items()}
         self.cluster.start(self.name, commands, options)
-        self.advance(*PARTS.values())
+        self.advance(*self.parts.values())
         return self
 
     def ranksnap(self, *args, **options):
@@ -29,42 +33,50 @@ class Job(Steady):
         for folder in lost:
             shutil.rmtree(self.cluster.home / folder)
         self.api.close()
-        self.api = api(self.cluster.up("--nodes", 2))
+        self.api = api(self.cluster.up("--nodes", len(self.parts)))
 
     def assert_not_started_afresh(self):
-        run = ["ranksnap", "run", "--job", self.name, "--nodes", 2, "--restore", "--", "true"]
+        run = ["ranksnap", "run", "--job", self.name, "--nodes", len(self.parts), "--restore", "--", "true"]
         refused = self.cluster.exec("n1", *run, check=False)
         assert refused.code != 0 and "ranksnap recover" in refused.stderr, refused
 
     def finish(self, head=None):
-        self.advance(*PARTS.values())
+        self.advance(*self.parts.values())
         self.end(0)
-        assert self.exit_codes() == [0, 0]
+        assert self.exit_codes() == [0] * len(self.parts)
         output = "".join(log.text for log in self.api.logs(self.name))
-        assert all(self.result(part) in output for part in PARTS.values()), output
+        assert all(self.result(part) in output for part in self.parts.values()), output
         self.ranksnap("audit", "verify", *(["--head", head] if head else []))
 
 
 @pytest.fixture
-def job(new_cluster):
-    job = Job(new_cluster(rehearse=False).up("--nodes", 2))
+def nodes():
+    return 2
+
+
+@pytest.fixture
+def job(new_cluster, nodes):
+    job = Job(new_cluster(rehearse=False).up("--nodes", nodes))
     yield job
     job.api.close()
 
 
 @pytest.mark.parametrize(
-    "lost", [["postgres"], pytest.param(["postgres", "temporal"], marks=pytest.mark.full)], ids="+".join
+    ("nodes", "lost"), [(1, "postgres"), pytest.param(2, "postgres temporal", marks=pytest.mark.full)]
 )
 def test_a_stopped_job_comes_back_from_the_store_and_a_forged_manifest_does_not(job, lost):
     saved = job.start().do("checkpoint", stop=True).id
     job.api.pin(saved, "best")
     lineage, head = job.api.lineage(job.name), job.api.verify().head
-    job.restart_lab(*lost)
+    job.restart_lab(*lost.split())
     forged, records = "op-0123456789abcdef", job.cluster.home / "store/checkpoints"
     manifest = shutil.copytree(records / saved, records / forged) / "commit/manifest.json"
     manifest.write_text(manifest.read_text().replace(saved, forged))
 
     job.assert_not_started_afresh()
+    token = {"Authorization": f"Bearer {job.cluster.state['token']}"}
+    metrics = partial(httpx.get, f"{job.cluster.state['api']}/metrics", headers=token, trust_env=False)
+    wait_until(lambda: "\nranksnap_ledger_behind 1" in metrics().text, "the server to notice")
     assert "ranksnap recover" in job.ranksnap("restore", job.name, check=False).stderr
     seen = job.ranksnap("recover", check=False)
     assert saved in seen.stdout and "Nothing was changed" in seen.stdout and not list(job.api.checkpoints())

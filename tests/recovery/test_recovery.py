@@ -376,8 +376,9 @@ async def test_a_store_of_the_first_release_holds_only_its_own_jobs_and_is_taken
     site.set_key(None)
     await site.commit(1)
     site.set_key(KEY)
-    with held():
-        await site.choose()
+    for job, source in (("train", None), ("eval", "train"), ("eval", f.op(1))):
+        with held():
+            await site.choose(job, source)
     with held():
         await site.call("record_report", f.joined("n1", 1, user="bob"))
     assert (await site.choose("eval")).checkpoint is None
