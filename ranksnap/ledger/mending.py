@@ -157,10 +157,11 @@ async def _splice(connection: AsyncConnection, branches: Sequence[Iterable[Piece
     while batch := list(islice(rows, _BATCH)):
         await chain.extend(batch)
     # All of the old rows go first, since some are keyed by a position that another stream now has.
-    touched = any_(literal(list(chain.streams), ARRAY(Text)))
+    streams = sorted({*chain.streams, *(row["stream"] for row in own)})
+    touched = any_(literal(streams, ARRAY(Text)))
     for table in tables.PROJECTIONS:
         await connection.execute(table.delete().where(table.c.job == touched))
-    for stream in chain.streams:
+    for stream in streams:
         await audit.replay(connection, stream)
     former = {Mark(row["position"], row["digest"]) for row in own}
     moved = len(former - await _marks(connection, (mark.position for mark in former)))

@@ -96,6 +96,16 @@ async def test_the_lost_log_comes_back_as_it_was_and_what_came_since_follows_it(
 
 
 @pytest.mark.full
+async def test_a_join_that_was_reported_again_under_another_name_leaves_no_second_job(site):
+    await site.start(job="train@ada")
+    await site.chatter(1)
+    await site.lose()
+    await site.start()
+    await site.recover()
+    assert [job.name for job in (await site.ledger.jobs()).items] == ["train@ada"]
+
+
+@pytest.mark.full
 async def test_two_losses_with_no_recovery_between_them_are_mended_in_their_order(site):
     await site.start()
     saved, backup = await site.save(1), await site.backup()
@@ -207,7 +217,7 @@ async def test_a_forged_manifest_is_refused(site, forgery):
     site.set_key(KEY)
     manifest, genuine = site.file(2, "commit/manifest.json"), site.file(1, "commit/manifest.json").read_text()
     forged = {
-        "altered": manifest.read_text().replace('"ada"', '"root"'),
+        "altered": manifest.read_text().replace('"sse2"', '"avx2"'),
         "copied": genuine,
         "renamed": genuine.replace(f.op(1), f.op(2)),
         "garbage": "[",
