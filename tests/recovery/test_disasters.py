@@ -28,7 +28,12 @@ class Job(Steady):
     def ranksnap(self, *args, **options):
         return self.cluster.ranksnap(*args, **options)
 
+    def wait_for_the_copy(self):
+        tips = self.cluster.home / "store/blobs/log"
+        wait_until(lambda: list(tips.glob(f"*/tips/*-{self.api.verify().head}")), "the log's copy")
+
     def restart_lab(self, *lost):
+        self.wait_for_the_copy()
         self.cluster.down()
         for folder in lost:
             shutil.rmtree(self.cluster.home / folder)
@@ -99,7 +104,7 @@ def test_an_old_backup_that_has_taken_new_events_is_mended_under_a_running_job(j
     moved = job.do("migrate", node_map={"n1": "n2", "n2": "n1"}).id
     job.api.remove_checkpoint(first)
     last, keepers, head = job.do("checkpoint").id, job.api.job(job.name).keepers, job.api.verify().head
-    wait_until(lambda: list(job.cluster.home.glob(f"store/blobs/log/*/tips/*-{head}")), "the log's copy")
+    job.wait_for_the_copy()
 
     services.stop("postgres")  # under a server that goes on running
     shutil.rmtree(data)

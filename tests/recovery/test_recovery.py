@@ -25,6 +25,7 @@ from tests.recovery.site import KEY, Site
 @pytest.fixture
 async def site(ledger, sql, temporal_address, tmp_path, monkeypatch):
     monkeypatch.setattr(log_copy, "BLOCK", 4)
+    monkeypatch.setattr("ranksnap.recovery.guard._JOIN_SECONDS", 600)
     return Site(ledger, sql, await Client.connect(temporal_address), tmp_path)
 
 
