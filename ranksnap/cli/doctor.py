@@ -114,7 +114,7 @@ def _checks(rootfs: Path | None) -> dict[str, Callable[[], str]]:
     return trial | {
         "plugin": lambda: node.plugins(tools),
         "kernel": lambda: node.kernel(tools),
-        "tcp-lock": lambda: node.tcp_lock(tools),
+        "tcp-lock": node.tcp_lock,
         "addresses": lambda: node.addresses(tools),
         "rdma": node.rdma,
         "memlock": node.memlock,

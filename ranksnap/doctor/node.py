@@ -57,11 +57,11 @@ def plugins(folder: Path) -> str:
     return ", ".join(found)
 
 
-def tcp_lock(folder: Path) -> str:
+def tcp_lock() -> str:
     require_root("a trial of the TCP lock")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         ip, port = listener.getsockname()
-        lock = NetworkLock(folder)
+        lock = NetworkLock()
         try:
             lock.take([TcpSocket(local=Endpoint(ip=ip, port=port))])
         except RanksnapError as error:

@@ -97,7 +97,7 @@ class Workload:
         self.verbs = Verbs(control, changed, self.gpus.wake, self._granted)
         self.cut = Cut(control)
         self.hooks = Hooks(control)
-        self.network = NetworkLock(tools)
+        self.network = NetworkLock()
         self.addresses = Addresses(tools, self.namespaces.init, control, memo.addresses if memo else None)
         self.stopped: list[int] = []
         """The processes that ranksnap has stopped, and must continue."""

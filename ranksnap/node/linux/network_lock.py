@@ -1,60 +1,89 @@
 """Silences a job's TCP connections, so that both ends of each stay as they were saved."""
 
-import ctypes
 import secrets
-from collections.abc import Sequence
-from functools import cache
+import socket
+import struct
+from collections.abc import Iterator, Sequence
 from ipaddress import ip_address
-from pathlib import Path
+from typing import NamedTuple
 
 from ranksnap.model.errors import StepError
-from ranksnap.model.host import TcpSocket
+from ranksnap.model.host import Endpoint, TcpSocket
+from ranksnap.node.linux import nftables as nft
 
 _CRIU_MARK = 0xC114  # on the packets that CRIU sends to a socket while it restores it
-_FAMILIES = {4: "ip", 6: "ip6"}
+_SOURCE_PORT, _DESTINATION_PORT, _FLAGS = 0, 2, 13
+_SYN, _ACK = 0x02, 0x10
+_PORT_TYPE, _TYPE_BITS = 13, 6
+_TCP = nft.meta(nft.PROTOCOL) + nft.equals(bytes([socket.IPPROTO_TCP]))
 
 
-def rules(table: str, sockets: Sequence[TcpSocket]) -> str:
-    """Addresses are parsed and ports are numbers, so nothing here is text that a job chose."""
-    flows: dict[int, set[str]] = {4: set(), 6: set()}
-    sets, drops, listeners = [], [], []
+class _Family(NamedTuple):
+    number: int
+    source: int
+    """Where a packet's source address is. Its destination follows that."""
+    size: int
+    address_type: int
+
+    @property
+    def matches(self) -> bytes:
+        return nft.meta(nft.FAMILY) + nft.equals(bytes([self.number]))
+
+    @property
+    def flow_type(self) -> int:
+        end = self.address_type << _TYPE_BITS | _PORT_TYPE
+        return end << 2 * _TYPE_BITS | end
+
+    @property
+    def loads_flow(self) -> bytes:
+        """As two of `_end`."""
+        return (
+            nft.payload(nft.NETWORK, self.source, self.size)
+            + nft.payload(nft.TRANSPORT, _SOURCE_PORT, 2, at=self.size)
+            + nft.payload(nft.NETWORK, self.source + self.size, self.size, at=self.size + 4)
+            + nft.payload(nft.TRANSPORT, _DESTINATION_PORT, 2, at=2 * self.size + 4)
+        )
+
+
+_FAMILIES = {4: _Family(socket.AF_INET, 12, 4, 7), 6: _Family(socket.AF_INET6, 8, 16, 8)}
+
+
+def _end(endpoint: Endpoint) -> bytes:
+    return ip_address(endpoint.ip).packed + struct.pack("!Hxx", endpoint.port)
+
+
+def _no_new_connections(listener: Endpoint) -> bytes:
+    address, to = ip_address(listener.ip), b""
+    if not address.is_unspecified:
+        family = _FAMILIES[address.version]
+        destination = nft.payload(nft.NETWORK, family.source + family.size, family.size)
+        to = family.matches + destination + nft.equals(address.packed)
+    port = nft.payload(nft.TRANSPORT, _DESTINATION_PORT, 2) + nft.equals(struct.pack("!H", listener.port))
+    first = (
+        nft.payload(nft.TRANSPORT, _FLAGS, 1) + nft.masked(bytes([_SYN | _ACK])) + nft.equals(bytes([_SYN]))
+    )
+    return to + _TCP + port + first + nft.verdict(nft.DROP)
+
+
+def _contents(table: nft.Table, sockets: Sequence[TcpSocket]) -> Iterator[bytes]:
+    flows: dict[int, set[bytes]] = {4: set(), 6: set()}
     for s in sockets:
-        local = ip_address(s.local.ip)
-        if s.peer is None:
-            to = "" if local.is_unspecified else f"{_FAMILIES[local.version]} daddr {local} "
-            listeners.append(f"{to}tcp dport {s.local.port} tcp flags & (syn | ack) == syn drop")
-        else:
-            ends = f"{local} . {s.local.port}", f"{ip_address(s.peer.ip)} . {s.peer.port}"
-            flows[local.version] |= {" . ".join(ends), " . ".join(reversed(ends))}
+        if s.peer:
+            local, peer = _end(s.local), _end(s.peer)
+            flows[ip_address(s.local.ip).version] |= {local + peer, peer + local}
+    rules = [nft.meta(nft.MARK) + nft.equals(struct.pack("=I", _CRIU_MARK)) + nft.verdict(nft.ACCEPT)]
     for version, family in _FAMILIES.items():
         if flows[version]:
-            end = f"ipv{version}_addr . inet_service"
-            elements = ", ".join(sorted(flows[version]))
-            sets.append(f"set flows{version} {{ type {end} . {end}; elements = {{ {elements} }}; }}")
-            drops.append(f"{family} saddr . tcp sport . {family} daddr . tcp dport @flows{version} drop")
-    chains = [
-        f"chain {hook} {{ type filter hook {hook} priority raw; meta mark {_CRIU_MARK} accept; "
-        + "".join(f"{rule}; " for rule in own)
-        + "}"
-        for hook, own in (("input", drops + listeners), ("output", drops))
-    ]
-    # An owned table goes when its owner dies, and a firewall that reloads cannot flush it.
-    return "\n".join([f"table inet {table} {{", "flags owner", *sets, *chains, "}"])
-
-
-@cache
-def _library(tools: Path) -> ctypes.CDLL:
-    nft = ctypes.CDLL(str(tools / "lib/libnftables.so.1"))
-    nft.nft_ctx_new.restype = ctypes.c_void_p
-    nft.nft_ctx_get_error_buffer.restype = ctypes.c_char_p
-    return nft
+            yield from table.set(name := f"flows{version}", family.flow_type, list(flows[version]))
+            rules.append(family.matches + _TCP + family.loads_flow + nft.is_in(name) + nft.verdict(nft.DROP))
+    listeners = [_no_new_connections(s.local) for s in sockets if not s.peer]
+    yield from table.chain("input", nft.INPUT, rules + listeners)
+    yield from table.chain("output", nft.OUTPUT, rules)
 
 
 class NetworkLock:
-    def __init__(self, tools: Path) -> None:
-        self._nft = _library(tools)
-        self._table = f"ranksnap_{secrets.token_hex(6)}"
-        self._context: ctypes.c_void_p | None = None
+    def __init__(self) -> None:
+        self._table = nft.Table(f"ranksnap_{secrets.token_hex(6)}")
         self._held = False
 
     def take(self, sockets: Sequence[TcpSocket]) -> None:
@@ -62,18 +91,17 @@ class NetworkLock:
         if not sockets:
             self.release()
             return
-        self._run((f"delete table inet {self._table}\n" if self._held else "") + rules(self._table, sockets))
+        old = [self._table.delete()] if self._held else []
+        self._commit(*old, self._table.create(), *_contents(self._table, sockets))
         self._held = True
 
     def release(self) -> None:
         if self._held:
-            self._run(f"delete table inet {self._table}")
+            self._commit(self._table.delete())
             self._held = False
 
-    def _run(self, commands: str) -> None:
-        if self._context is None:
-            self._context = ctypes.c_void_p(self._nft.nft_ctx_new(0))
-            self._nft.nft_ctx_buffer_error(self._context)
-        if self._nft.nft_run_cmd_from_buffer(self._context, commands.encode()):
-            cause = self._nft.nft_ctx_get_error_buffer(self._context).decode().partition("\n")[0]
-            raise StepError(f"nftables refused the job's TCP lock: {cause}")
+    def _commit(self, *changes: bytes) -> None:
+        try:
+            self._table.commit(changes)
+        except OSError as error:
+            raise StepError(f"nftables refused the job's TCP lock: {error.strerror}") from None

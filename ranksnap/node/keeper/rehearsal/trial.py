@@ -64,7 +64,7 @@ def _rehearse(orders: RehearsalOrders, asker: socket.socket) -> Done:
         try:
             pages.thin_out(images, image.criu)
             shm.load(namespaces.root, image.shm)
-            (lock := NetworkLock(tools)).take(images.sockets())
+            (lock := NetworkLock()).take(images.sockets())
             stack.callback(lock.release)
             streams = Streams(Path(os.devnull), saved.caller.uid, saved.caller.gid).replacing(saved.streams)
             criu.rehearse(scratch / "criu", saved.threads, streams, saved.caller)
