@@ -14,12 +14,14 @@ from typing import get_args
 from pydantic import ValidationError
 
 from ranksnap.api.client import Client
-from ranksnap.api.schemas import NewCheckpoint, NewRestore
+from ranksnap.api.schemas import NewCheckpoint, NewReplica, NewRestore
 from ranksnap.kubernetes import status
 from ranksnap.kubernetes.apiserver import ApiServer
-from ranksnap.kubernetes.resources import Kind, Resource, Status
+from ranksnap.kubernetes.resources import Kind, Resource, Status, job_name
 from ranksnap.model.errors import BadUsage, NotFound, RanksnapError, Refused
+from ranksnap.model.names import qualified, short
 from ranksnap.model.operation import Operation
+from ranksnap.model.pod import user_of
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +109,8 @@ class Controller:
             log.warning("%s: %s", resource, error)
             return None
         # Whoever may write a status must not learn of another namespace's operations by it.
-        if operation.job.partition(".")[::2] != (resource.metadata.namespace, resource.spec.job):
+        own = (resource.metadata.namespace, resource.spec.replica or resource.spec.job)
+        if short(operation.job).partition(".")[::2] != own:
             return status.rejected(resource, "Invalid", "status.operation belongs to another job.")
         return status.of_operation(resource, operation)
 
@@ -129,12 +132,23 @@ class Controller:
             return status.waiting(resource, str(error))
 
     def _start(self, resource: Resource) -> Operation:
-        spec, key = resource.spec, resource.metadata.uid
+        spec, key, job = resource.spec, resource.metadata.uid, self._meant(resource)
         if resource.kind == "Restore":
-            restore = NewRestore(checkpoint=spec.checkpoint, node_map=spec.node_map, gpu_map=spec.gpu_map)
-            return self._api.restore(resource.job, restore, key)
+            asked = spec.model_dump(include={"checkpoint", "node_map", "gpu_map"})
+            if not spec.replica:
+                return self._api.restore(job, NewRestore(**asked), key)
+            name = job_name(resource.metadata.namespace, spec.replica)
+            replica = NewReplica(name=name, ports=spec.ports, shared=spec.share, **asked)
+            return self._api.replicate(job, replica, key)
         body = NewCheckpoint(stop=spec.stop, dry_run=spec.dry_run, max_pause_seconds=spec.max_pause_seconds)
-        return self._api.checkpoint(resource.job, body, key)
+        return self._api.checkpoint(job, body, key)
+
+    def _meant(self, resource: Resource) -> str:
+        """The job of the namespace's pods, even where a node's user has one of the same name."""
+        with suppress(NotFound):
+            self._api.job(own := qualified(resource.job, user_of(resource.metadata.namespace)))
+            return own
+        return resource.job
 
 
 def _longer(pause: float) -> float:

@@ -41,6 +41,9 @@ class Spec(Document):
     checkpoint: str | None = None
     node_map: dict[str, str] = Field(default_factory=dict)
     gpu_map: dict[str, str] = Field(default_factory=dict)
+    replica: str | None = Field(default=None, alias="as")
+    ports: dict[str, int] = Field(default_factory=dict)
+    share: tuple[str, ...] = ()
 
 
 class Condition(Document):

@@ -37,7 +37,11 @@ class Pod(Record):
 
     @property
     def user(self) -> str:
-        return _POD + self.namespace
+        return user_of(self.namespace)
+
+
+def user_of(namespace: str) -> str:
+    return _POD + namespace
 
 
 def inherits(user: str, owner: str, job: str) -> bool:
