@@ -25,6 +25,7 @@ BENCHES = {
     "incremental": "incremental",
     "verbs": "verbs_instructions",
     "addresses": "addresses",
+    "warm": "warm_start",
     "scale": "scale",
     "ledger": "ledger_queries",
     "rdma": "rdma_bandwidth",

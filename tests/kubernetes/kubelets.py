@@ -65,15 +65,15 @@ class Kubelets(Api):
                 KubernetesNode(home, Hub(home), number).load([image])
 
     @contextmanager
-    def team(self):
+    def team(self, quiet=False):
         """A new namespace. What its pods said is printed at the end, for a test that fails."""
         name = self.namespace()
         try:
             yield name
         finally:
-            for event in self.events(name):
+            for event in () if quiet else self.events(name):
                 print(event["involvedObject"]["name"], event["reason"], event["message"])
-            for pod in self.pods(name, ""):
+            for pod in () if quiet else self.pods(name, ""):
                 print(f"--- {pod['metadata']['name']}\n{self.log(pod)[-2000:]}")
             for kind in ("Deployment", "StatefulSet"):
                 self.http.delete(collection("apps/v1", kind, name))
@@ -95,11 +95,11 @@ class Kubelets(Api):
         """Of the events of an object."""
         return {event["reason"] for event in self.events(about["metadata"]["namespace"], about)}
 
-    def ask(self, pod, port, path):
+    def ask(self, pod, port, path, check=True):
         """What the pod's HTTP server answers at the pod's own address."""
         answer = self.http.get(f"{_path(pod)}:{port}/proxy{path}")
-        assert answer.is_success, answer.text
-        return answer.json()
+        assert answer.is_success or not check, answer.text
+        return answer.is_success and answer.json()
 
     def ready(self, namespace, selector, count, other_than=()):
         """Waits until that many pods are ready, and not about to end. They come in order of name."""

@@ -17,6 +17,7 @@ from ranksnap.node.linux import cgroups
 from ranksnap.toolchain import apt
 from ranksnap.toolchain.commands import run
 from tests.cluster import Cluster, wait_until
+from tests.kubernetes import model
 from tests.kubernetes.control_plane import CHART, NAMESPACE, example
 from tests.kubernetes.kubelets import PATIENCE, SETTINGS, Counter, Kubelets, outlives_the_agents_pod
 from tests.lab.leftovers import Leftovers
@@ -25,6 +26,7 @@ pytestmark = [pytest.mark.root, pytest.mark.long, pytest.mark.timeout(1500)]
 
 KEPT = os.environ.get("RANKSNAP_TEST_KUBERNETES_LAB")
 _CHANGING = re.compile(r"ns_last_pid|random/|/(conf|neigh)/(?!all/|default/)|stat_refresh")
+API = f"http://ranksnap-server.{NAMESPACE}.svc:7480"
 _CAP_SYS_MODULE = 1 << 16
 
 
@@ -96,6 +98,25 @@ def test_a_two_pod_job_goes_through_a_drain_and_ends_with_the_right_result(kubel
 
 
 @pytest.mark.full
+def test_a_deployment_is_scaled_from_one_to_four_and_its_new_pods_are_restored_warm(kubelets, team):
+    model.build(kubelets)
+    deployment = model.Model(kubelets, team)
+    (first,) = deployment.ready(1)
+    start = kubelets.ask(first, model.PORT, "/")["start"]
+    deployment.saved(first)
+    deployment.scale(4)
+    later = deployment.ready(3, other_than=[first])
+    for number, pod in enumerate([first, *later]):
+        assert model.is_right(kubelets.ask(pod, model.PORT, f"/{number}"), start, number)
+    wait_until(lambda: all("WarmStart" in kubelets.reasons(pod) for pod in later), "the pods' events")
+    assert len([c for c in kubelets.ranksnap.checkpoints() if c.job.startswith(f"{team}.")]) == 1
+
+    with kubelets.team() as other:  # the same image, command and variables
+        (theirs,) = model.Model(kubelets, other).ready(1)
+        assert kubelets.ask(theirs, model.PORT, "/")["start"] != start
+
+
+@pytest.mark.full
 def test_a_resource_shows_how_it_stands_in_columns_and_events(kubelets, team):
     job = Counter(kubelets, team, "n2", "train", {"restore": "true"})
     start = job.advance()
@@ -109,6 +130,102 @@ def test_a_resource_shows_how_it_stands_in_columns_and_events(kubelets, team):
     assert re.search(rf"before-upgrade +train +Succeeded +\S+ +{id} +\d\S* .* {id} succeeded", table), table
     assert kubelets.ended(job.pod)[0] == 75
     assert Counter(kubelets, team, "n1", "train", {"restore": "true"}).advance() == start
+
+
+@pytest.mark.full
+def test_a_restore_resource_starts_a_replica_of_a_job_on_a_node_under_its_namespaces_name(kubelets, team):
+    """Its TCP lock stands beside kube-proxy's table, which an older libnftables cannot even read."""
+    lab, serve = kubelets.lab, ("python3", "-m", "http.server", "8100")
+    lab.exec("n1", "ranksnap", "run", "--job", f"{team}.serve", "--detach", "--", *serve, cwd=lab.share)
+
+    def answers(node, port):
+        fetch = f"import urllib.request as r; r.urlopen('http://127.0.0.1:{port}')"
+        return lab.exec(node, "python3", "-c", fetch, check=False).code == 0
+
+    wait_until(lambda: answers("n1", 8100), "the server")
+    kubelets.do(team, "Checkpoint", job="serve")
+    spec = {"job": "serve", "nodeMap": {"n1": "n2"}, "ports": {"8100": 8102}, "share": [str(lab.share)]}
+    (document,) = example("restore.yaml")
+    assert "give its name in `as`" in kubelets.post(document | {"spec": spec}, team).text
+    kubelets.do(team, "Restore", **spec, **{"as": "copy"})
+    assert answers("n1", 8100) and answers("n2", 8102)
+    assert re.search(r" serve +copy +Succeeded ", kubelets.kubectl(team, "get", "restores"))
+    for name in ("serve", "copy"):
+        lab.ranksnap("kill", f"{team}.{name}")
+
+
+@pytest.mark.full
+def test_no_way_leads_from_one_namespace_to_the_jobs_and_checkpoints_of_another(kubelets, team):
+    """Every pod here has the same UID and the same image."""
+    theirs, job = f"{team}.counter", Counter(kubelets, team, "n2")
+    start, saved = job.advance(), kubelets.do(team, "Checkpoint", job="counter")["checkpoint"]
+    stopped = Counter(kubelets, team, "n2", "stopped")
+    secret = stopped.advance()
+    kubelets.do(team, "Checkpoint", job="stopped", stop=True)
+    kubelets.lab.exec("n1", "ranksnap", "run", "--job", theirs, "--detach", "--", "sleep", "600")
+    kubelets.do(team, "Checkpoint", job="counter", dryRun=True)  # a node's user cannot take the name away
+    kubelets.lab.ranksnap("kill", f"{theirs}@root")
+    operations = [*kubelets.ranksnap.operations(f"{theirs}@pod:{team}")]
+
+    with kubelets.team() as other:
+        own = Counter(kubelets, other, "n2", "own")
+        own.advance()
+        for name in ("stopped", f"{team}.stopped"):
+            assert Counter(kubelets, other, "n2", name, {"restore": "true"}).advance() != secret
+        for number, source in enumerate((theirs, "counter")):
+            assert Counter(kubelets, other, "n2", f"from-{number}", {"from": source}).advance() != start
+
+        for kind, spec in (
+            ("Checkpoint", {"job": "counter", "stop": True}),
+            ("Checkpoint", {"job": theirs, "stop": True}),
+            ("Restore", {"job": "own", "checkpoint": saved}),
+            ("Restore", {"job": "own", "checkpoint": saved, "as": "copy"}),
+            ("Restore", {"job": "none", "checkpoint": saved, "as": "copy"}),
+            ("Restore", {"job": theirs, "as": "copy"}),
+        ):
+            status = kubelets.outcome(kubelets.begin(other, kind, **spec))
+            assert status["phase"] == "Refused" and "operation" not in status, status
+            assert team not in status["message"].replace(f"{other}.{theirs}", "")
+        for name in (f"{theirs}@pod:{team}", f"../{theirs}"):
+            (document,) = example("checkpoint.yaml")
+            assert kubelets.post(document | {"spec": {"job": name}}, other).status_code == 422
+
+        def inside(*arguments):
+            """With every variable and name that might be taken for the other namespace's."""
+            forged = (
+                f"POD_NAMESPACE={team}",
+                f"HOSTNAME={job.pod['metadata']['name']}",
+                f"RANKSNAP_API={API}",
+            )
+            command = ("env", *forged, "/ranksnap/bin/ranksnap", *arguments)
+            script = ("sh", "-c", '"$@" 2>&1; echo "exit $?"', "sh", *command)
+            return kubelets.kubectl(other, "exec", own.pod["metadata"]["name"], "--", *script)
+
+        listed = inside("ls")
+        assert f"{other}.own" in listed and theirs not in listed
+        for refused in (
+            ("run", "--job", theirs, "--nodes", "2", "--", "true"),
+            ("run", "--job", f"{team}.stopped", "--restore", "--", "true"),
+            ("run", "--job", f"{team}.new", "--", "true"),
+        ):
+            assert f"cannot have the job {refused[2]}" in inside(*refused)
+        for number, source in enumerate((theirs, f"{theirs}@pod:{team}", saved)):
+            said = inside("run", "--job", f"{other}.copy-{number}", "--from", source, "--", "echo", "afresh")
+            assert "\nafresh\n" in f"\n{said}" or not said.endswith("exit 0\n"), said
+        for refused in (
+            ("logs", f"{theirs}@pod:{team}"),
+            ("show", saved),
+            ("checkpoint", theirs, "--stop"),
+            ("kill", theirs),
+            ("restore", saved, "--as", f"{other}.copy"),
+            ("rm", saved),
+        ):
+            assert re.search(r"no (job|checkpoint|operation).*exit [1-9]", said := inside(*refused), re.S), (
+                said
+            )
+        assert not [j.name for j in kubelets.ranksnap.jobs() if j.name.startswith(f"{other}.") and j.source]
+    assert job.advance() == start
+    assert [*kubelets.ranksnap.operations(f"{theirs}@pod:{team}")] == operations
 
 
 @pytest.mark.full

@@ -2,8 +2,9 @@
 
 import base64
 import json
+import re
 from datetime import UTC, datetime
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 import httpx
 import pytest
@@ -13,6 +14,7 @@ from ranksnap.kubernetes.pods import NodeFolders
 from ranksnap.kubernetes.resources import Resource
 from ranksnap.kubernetes.webhook import MAX_REVIEW_BYTES, create_app
 from ranksnap.model.operation import Operation
+from tests.kubernetes.control_plane import INFRA
 from tests.kubernetes.pods import REFUSED, RUN, pod
 
 
@@ -64,3 +66,14 @@ def test_a_status_says_how_its_operation_stands(state, phase, true):
     events = {news.reason: news.warning for news in status.news(resource.status, told)}
     assert events == {"Started": False} | ({} if state == "running" else {phase: "Failed" in true})
     assert list(status.news(told, told)) == []
+
+
+def test_the_manual_begins_with_the_warm_start_in_ten_lines_and_shows_only_what_the_tests_apply():
+    shown = re.findall(
+        r"^```yaml\n(.*?)^```", (INFRA.parents[1] / "docs/kubernetes.md").read_text(), re.M | re.S
+    )
+    examples = {file.name: file.read_text() for file in INFRA.glob("examples/*")}
+    assert shown[0] == examples["warm-start.yaml"] and shown[0].count("\n") <= 10
+    assert all(any(block in text for text in examples.values()) for block in shown)
+    tests = "".join(file.read_text() for file in Path(__file__).parent.glob("*.py") if file != Path(__file__))
+    assert [name for name in examples if f'"{name}"' not in tests] == []

@@ -12,7 +12,7 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -111,15 +111,12 @@ def pack(root: Path, folder: Path) -> Path:
         return draft.rename(folder / _BLOBS / hashlib.file_digest(file, "sha256").hexdigest())
 
 
-def load(images: Iterable[Image], ctr: Sequence[str]) -> None:
-    """Gives a node's containerd the images that it lacks. It is sent no layer that it has."""
-    names = run(*ctr, "images", "list", "--quiet").split()
-    if not (lacking := [image for image in images if image.name not in names]):
-        return
+def load(images: Sequence[Image], ctr: Sequence[str]) -> None:
+    """Gives a node's containerd the images, in place of any so named. It is sent only new layers."""
     present = run(*ctr, "content", "list", "--quiet")
-    layers = {layer for image in lacking for layer in image.layers if layer.name not in present}
+    layers = {layer for image in images for layer in image.layers if layer.name not in present}
     with scratch() as folder:
-        _describe(lacking, folder)
+        _describe(images, folder)
         members = ["."]
         for layer in layers:
             members += [f"--directory={layer.parents[2]}", f"{_BLOBS}/{layer.name}"]

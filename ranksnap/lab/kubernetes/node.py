@@ -6,7 +6,7 @@ import shutil
 import signal
 import socket
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -60,7 +60,7 @@ class KubernetesNode(Node):
                 raise
         self._machine.wait_until(self._has_containerd)
 
-    def load(self, wanted: Iterable[images.Image]) -> None:
+    def load(self, wanted: Sequence[images.Image]) -> None:
         images.load(wanted, [*self._enter(), "/usr/bin/ctr", "--namespace=k8s.io"])
 
     def start(self, settings: Mapping[str, str]) -> RunningNode:
