@@ -12,7 +12,7 @@ from ranksnap.model.recovery import Roll, RollCall
 from ranksnap.node.agent import host, roll
 from ranksnap.node.agent.agent import Agent
 from ranksnap.node.sandbox.streams import read_log
-from ranksnap.node.state.job_folder import JobFolder
+from ranksnap.node.state.job_folder import KEPT_DAYS, JobFolder
 from ranksnap.node.state.keeper_protocol import RemoteLaunch
 from ranksnap.node.state.log_tail import read_since
 from ranksnap.settings import Settings
@@ -57,7 +57,9 @@ class Errands:
     async def export_log(self, order: LogOrder) -> None:
         folder = JobFolder.of(order.keeper)
         if not folder.path.exists():
-            raise NotFound("the node no longer has this log")
+            raise NotFound(
+                f"the node no longer has this log. It keeps one for {KEPT_DAYS} days after its end."
+            )
         if order.after is None:
             data = await asyncio.to_thread(read_log, folder.log)
         else:

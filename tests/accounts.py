@@ -15,11 +15,11 @@ _NODE_DIR = 100
 # The checkout and the lab may lie in folders that are closed to the user, who reaches them by descriptor.
 _LOG_IN = f"""
 import os, runpy, sys
-uid, root, *sys.argv[1:] = sys.argv[1:]
+uid, groups, root, *sys.argv[1:] = sys.argv[1:]
 os.dup2(os.open(os.environ["RANKSNAP_NODE_DIR"], os.O_PATH), {_NODE_DIR})
 folders = filter(os.path.isdir, (root, *sys.path))
 sys.path[:] = ["/proc/self/fd/%d" % os.open(path, os.O_PATH) for path in folders]
-os.setgroups([]); os.setgid(int(uid)); os.setuid(int(uid))
+os.setgroups(list(map(int, groups.split()))); os.setgid(int(uid)); os.setuid(int(uid))
 runpy.run_path(sys.path[0] + "/tests/preloaded.py", run_name="__main__")
 """
 
@@ -47,7 +47,7 @@ class Account:
 
 
 @contextmanager
-def logged_in(lab, node, uid):
+def logged_in(lab, node, uid, groups=()):
     with (
         tempfile.TemporaryDirectory(prefix="ranksnap-user-") as home,
         socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener,
@@ -55,7 +55,15 @@ def logged_in(lab, node, uid):
         os.chown(home, uid, uid)
         listener.bind(address := f"{home}/shell")
         listener.listen()
-        log_in = [sys.executable, "-c", _LOG_IN, uid, Path(__file__).parents[1], listener.fileno()]
+        log_in = [
+            sys.executable,
+            "-c",
+            _LOG_IN,
+            uid,
+            " ".join(map(str, groups)),
+            Path(__file__).parents[1],
+            listener.fileno(),
+        ]
         options = {"pass_fds": [listener.fileno()], "stdout": None, "stderr": None, "cwd": "/"}
         with lab.spawn("lab", "exec", node, "--", *log_in, **options):
             listener.close()

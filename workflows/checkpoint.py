@@ -164,15 +164,19 @@ class Capture:
 
 def running_keepers(job: Job) -> dict[str, str]:
     if not job.live:
-        raise Refused(f"job {job.name} is not running: it is {job.state}.")
+        again = f"`ranksnap restore {job.checkpoint}`" if job.checkpoint else "`ranksnap run`"
+        raise Refused(f"job {job.name} is not running: it is {job.state}. Start it with {again} first.")
     if len(job.members) < job.size:
         nodes = ", ".join(member.node for member in job.members)
         raise Refused(
             f"only {len(job.members)} of the {job.size} nodes of job {job.name} have joined ({nodes}). "
-            "Start `ranksnap run` on the others."
+            "The job was not paused. Start `ranksnap run` on the others, and use `checkpoint --wait`."
         )
     if gone := [member.node for member in job.members if member.left]:
-        raise Refused(f"job {job.name} has already ended on {', '.join(gone)}, so it cannot be saved whole.")
+        raise Refused(
+            f"job {job.name} has already ended on {', '.join(gone)}, so it cannot be saved whole. "
+            f"The rest of it runs on. `ranksnap kill {job.name}` ends that."
+        )
     return job.keepers
 
 

@@ -23,7 +23,7 @@ class KillWorkflow(Operation):
     async def perform(self) -> None:
         job = self.admission.job
         if not job.live:
-            raise Refused(f"job {job.name} is not running: it is {job.state}.")
+            raise Refused(f"job {job.name} is not running: it is {job.state}. There is nothing to kill.")
         keepers = job.keepers
         silent = await dismiss(Saga(self, keepers), "killed", Patience.of(steps.STOP, self.admission.limits))
         if silent and not self.request.force:

@@ -102,7 +102,10 @@ class Backend:
     async def cancel(self, id: str, actor: str) -> Operation:
         operation = await self.ledger.operation(id)
         if operation.state != "running":
-            raise Refused(f"{operation.title} {id} cannot be cancelled: it has ended as {operation.state}.")
+            raise Refused(
+                f"{operation.title} {id} cannot be cancelled: it has ended as {operation.state}. "
+                f"`ranksnap show {operation.job}` gives the job's state."
+            )
         event = NewEvent.now(operation.job, CancellationRequested(), actor, telemetry.trace_id())
         await self.ledger.append([event.replace(key=f"{id}/cancelled by {actor}", operation=id)])
         await self.operations.cancel(operation.job, id)

@@ -8,6 +8,9 @@ from ranksnap.model.access import Ticket, secret_digest, ticket_id
 from ranksnap.model.errors import NotFound, StepError
 from ranksnap.temporal.client import answered
 
+_ANSWER_SECONDS = 15.0
+"""Its workflow may still wait for a busy server."""
+
 
 class Tickets:
     def __init__(self, temporal: Client) -> None:
@@ -19,7 +22,7 @@ class Tickets:
         if ticket := self._known.get(digest := secret_digest(secret)):
             return ticket
         try:
-            async with answered(self._temporal):
+            async with answered(self._temporal, _ANSWER_SECONDS):
                 handle = self._temporal.get_workflow_handle(ticket_id(digest), result_type=Ticket)
                 found: Ticket = await handle.result()
         except (NotFound, StepError):  # the second, if no server took it up in time

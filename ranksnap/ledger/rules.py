@@ -39,7 +39,7 @@ def one_operation_at_a_time(state: Projection, event: NewEvent) -> NewEvent | No
     refusal = OperationFinished(
         outcome="refused",
         error=f"job {event.job} is busy with {busy.title} {busy.id}. "
-        f"Wait for it, or run `ranksnap cancel {busy.id}`.",
+        f"Wait for it, as `checkpoint --wait` does, or run `ranksnap cancel {busy.id}`.",
     )
     return event.replace(key=f"busy:{asked}", operation=asked, body=refusal)
 

@@ -47,7 +47,14 @@ class TemporalUplink:
     async def vouch(self, visitor: Visitor, digest: str) -> None:
         """It does not wait for a server, since the caller's next request does."""
         limit = timedelta(seconds=3 * _ANSWER_SECONDS)
-        await start(self._client, TicketWorkflow.run, visitor, ticket_id(digest), execution_timeout=limit)
+        await start(
+            self._client,
+            TicketWorkflow.run,
+            visitor,
+            ticket_id(digest),
+            _ANSWER_SECONDS,
+            execution_timeout=limit,
+        )
 
     async def forward(self, node: str, remote: RemoteLaunch) -> None:
         token, data = secrets.token_hex(8), remote.model_dump_json().encode()

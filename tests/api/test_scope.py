@@ -22,6 +22,7 @@ from ranksnap.model.audit import EventFilter
 from ranksnap.model.errors import BadUsage, NotFound, Refused
 from ranksnap.model.retention import NewPolicy, Policy
 from ranksnap.temporal.uplink import TemporalUplink
+from tests.cluster import wait_until
 from tests.ledger import facts as f
 
 LISTINGS = {
@@ -199,10 +200,14 @@ def test_a_shared_name_means_the_callers_own_job_or_the_only_one_in_use(service)
         assert tried.job == "train"
         service.record(f.left("n1", keeper=alices.keeper), f.removed(int(alices.checkpoint[3:], 16)))
         assert admin.checkpoint("train", NewCheckpoint(dry_run=True)).job == "train@bob"
-        (asked,) = admin.events(EventFilter(job="train", type="operation_requested", actor="admin"))
+        (asked,) = wait_until(
+            lambda: list(admin.events(EventFilter(job="train", type="operation_requested", actor="admin")))
+        )
         assert asked.body.request.visitor_groups is None
         started = bob.verify_checkpoint("train")
-        (asked,) = admin.events(EventFilter(operation=started.id, type="operation_requested"))
+        (asked,) = wait_until(
+            lambda: list(admin.events(EventFilter(operation=started.id, type="operation_requested")))
+        )
         assert (asked.actor, asked.body.request.visitor_groups) == ("bob", (7,))
 
 

@@ -12,6 +12,11 @@ from tests.exchange import api
 
 # It keeps a word in memory, and says it again at the end.
 JOB = "word=$(id -u); echo began $word; until [ -e go ]; do sleep 0.2; done; echo ended $word"
+ON_JOBS = (
+    *("checkpoint", "restore", "restore --as mine", "verify", "migrate --map n1=n2", "kill", "ls", "show"),
+    *("logs", "logs -f", "audit lineage", "retention set --keep-all", "retention unset", "retention run"),
+)
+ON_IDS = ("restore", "verify", "cancel", "show", "logs", "rm", "pin", "unpin")
 
 
 @pytest.fixture
@@ -26,8 +31,17 @@ def users(lab):
 
 def test_each_user_does_all_to_their_own_job_and_nothing_to_the_others(lab, users):
     (alice, bob), train, admin = users, f"train-{secrets.token_hex(4)}", api(lab)
+
+    def run(user, *arguments):
+        def is_free():
+            job = user.ranksnap("show", train, "--json", check=False).json
+            return job.get("state") == "running" and not job["operation"]
+
+        user.ranksnap("run", "--job", train, "--detach", *arguments)
+        wait_until(is_free, f"the job of {user.name}")
+
     for user in users:
-        user.ranksnap("run", "--job", train, "--detach", "--", "sh", "-c", JOB)
+        run(user, "--", "sh", "-c", JOB)
     assert "Say which you mean" in lab.ranksnap("kill", train, check=False).stderr
 
     def both(work):
@@ -45,20 +59,7 @@ def test_each_user_does_all_to_their_own_job_and_nothing_to_the_others(lab, user
     alices, bobs = both(save)
     for user, other, theirs in ((alice, bob, bobs), (bob, alice, alices)):
         job, before = f"{train}@{other.name}", list(admin.events(EventFilter(job=f"{train}@{other.name}")))
-        on_jobs = (
-            "checkpoint",
-            "restore",
-            "verify",
-            "kill",
-            "ls",
-            "show",
-            "logs",
-            "logs -f",
-            "audit lineage",
-        )
-        on_jobs += ("migrate --map n1=n2", "retention set --keep-all", "retention unset", "retention run")
-        on_ids = ("restore", "verify", "cancel", "show", "logs", "rm", "pin", "unpin")
-        for command, subject in [*((c, job) for c in on_jobs), *((c, theirs) for c in on_ids)]:
+        for command, subject in [*((c, job) for c in ON_JOBS), *((c, theirs) for c in ON_IDS)]:
             refused = user.ranksnap(*command.split(), subject, check=False)
             assert (refused.code, refused.stdout) == (1, ""), str(refused)
             assert refused.stderr.startswith("ranksnap: there is no "), str(refused)
@@ -68,7 +69,7 @@ def test_each_user_does_all_to_their_own_job_and_nothing_to_the_others(lab, user
         assert f"only the jobs of {bob.name}" in bob.ranksnap(*command.split(), check=False).stderr
 
     alice.ranksnap("restore", alices)
-    bob.ranksnap("run", "--job", train, "--restore", "--detach", "--", "true")
+    run(bob, "--restore", "--", "true")
     with alice.spawn("logs", "-f", train) as following:
         assert following.stdout.readline() == f"began {alice.name}\n"
         drained = alice.ranksnap("drain", "n1", "--to", "n2", "--json")
@@ -84,7 +85,7 @@ def test_each_user_does_all_to_their_own_job_and_nothing_to_the_others(lab, user
     assert bob.ranksnap("logs", train).stdout == f"began {bob.name}\nended {bob.name}\n"
 
     for user in users:
-        user.ranksnap("run", "--job", train, "--detach", "--", "sleep", "600")
+        run(user, "--", "sleep", "600")
         user.ranksnap("kill", train)
         for checkpoint in admin.checkpoints(f"{train}@{user.name}") if user is alice else ():
             user.ranksnap("rm", checkpoint.id)
@@ -95,3 +96,34 @@ def test_each_user_does_all_to_their_own_job_and_nothing_to_the_others(lab, user
         for event in admin.events(EventFilter(job=f"{train}@{user.name}", type="operation_requested"))
     }
     assert actors == {(train, alice.name), (f"{train}@{bob.name}", bob.name)}
+
+
+@pytest.mark.full
+def test_a_job_that_starts_while_the_server_is_away_gets_its_own_name_later(lab, users):
+    (alice, bob), train, admin = users, f"train-{secrets.token_hex(4)}", api(lab)
+    alice.ranksnap("run", "--job", train, "--detach", "--", "sleep", "600")
+    lab.services.stop("server")
+    try:
+        assert "starts anyway" in bob.ranksnap("run", "--job", train, "--detach", "--", "sleep", "600").stderr
+    finally:
+        lab.up()
+    bob.ranksnap("checkpoint", train, "--stop", "--wait", "5m")
+    assert [admin.job(f"{train}@{user.name}").state for user in users] == ["running", "stopped"]
+    assert "node_left" not in {event.type for event in admin.events(EventFilter(job=f"{train}@{alice.name}"))}
+    bob.ranksnap("restore", train, "--as", replica := f"{train}-replica")
+    alice.ranksnap("run", "--job", replica, "--from", train, "--detach", "--", "sleep", "600")
+    assert (admin.job(f"{replica}@{alice.name}").source, admin.job(f"{replica}@{bob.name}").source.job) == (
+        None,
+        f"{train}@{bob.name}",
+    )
+
+
+@pytest.mark.full
+def test_a_restore_gives_a_user_no_group_that_they_have_left(lab):
+    train = f"train-{secrets.token_hex(4)}"
+    with logged_in(lab, "n1", 4333, groups=[5]) as before, logged_in(lab, "n1", 4333) as after:
+        before.ranksnap("run", "--job", train, "--detach", "--", "sleep", "600")
+        after.ranksnap("checkpoint", train, "--stop", "--wait", "5m")
+        assert "ran in group 5, which you are not in" in after.ranksnap("restore", train, check=False).stderr
+        before.ranksnap("restore", train)
+        after.ranksnap("kill", train)

@@ -1,5 +1,6 @@
 """Workflows that were started by an earlier release still run. `record_histories.py` adds to them."""
 
+import base64
 import gzip
 import json
 import secrets
@@ -38,6 +39,15 @@ async def failures(files, runner=None):
 async def test_every_recorded_history_replays():
     files = sorted(HISTORIES.iterdir())
     assert await failures(files) == dict.fromkeys(file.name for file in files)
+
+
+async def test_a_workflow_that_began_with_a_misspelt_field_before_those_were_refused_goes_on(tmp_path):
+    history = json.loads(gzip.decompress((HISTORIES / "1-checkpoint.json.gz").read_bytes()))
+    (payload,) = history["events"][0]["workflowExecutionStartedEventAttributes"]["input"]["payloads"]
+    request = json.loads(base64.b64decode(payload["data"])) | {"Stop": True}
+    payload["data"] = base64.b64encode(json.dumps(request).encode()).decode()
+    (file := tmp_path / "misspelt").write_bytes(gzip.compress(json.dumps(history).encode()))
+    assert await failures([file]) == {"misspelt": None}
 
 
 def test_every_kind_of_workflow_has_a_history():

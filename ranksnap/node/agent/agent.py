@@ -234,7 +234,12 @@ class Agent:
                 f"{self._settings.node} has remote_launch off, so a job comes there only with a token. "
                 "Use `ranksnap run --restore` there, or ask an operator."
             )
-        if saved.owner and (lacking := sorted({saved.owner.gid, *saved.owner.groups} - set(groups))):
+        if not saved.owner:
+            raise Refused(
+                "the job is of an earlier release, which did not note its groups, so it comes back only with "
+                "a token. Use `ranksnap run --restore`, or ask an operator."
+            )
+        if lacking := sorted({saved.owner.gid, *saved.owner.groups} - set(groups)):
             raise Refused(
                 f"the job ran in group {', '.join(map(str, lacking))}, which you are not in. "
                 "Join it, or ask an operator."

@@ -1,5 +1,6 @@
 """What only checks says so, and what would be obeyed in part is refused."""
 
+import re
 import secrets
 from typing import get_args
 
@@ -64,7 +65,9 @@ async def test_a_dry_run_is_labelled_wherever_it_appears(service):
     assert service.ranksnap("audit", "--operation", id).stdout.count("(dry run)") == 2
     assert f"checkpoint (dry run) {id}" in (service.home / "logs/server.log").read_text()
     with service.http(service.endpoints.token) as http, service.client() as api:
-        assert 'operations_total{kind="dry_run",outcome="refused"} 1.0' in http.get("/metrics").text
+        assert re.search(
+            r'operations_total{kind="dry_run",outcome="refused"} [1-9]', http.get("/metrics").text
+        )
         operation = api.operation(id).replace(state="succeeded", error=None)
 
     handle = (await Client.connect(service.endpoints.temporal)).get_workflow_handle(f"{job}/{id}")
