@@ -170,8 +170,10 @@ class Server:
     @durable
     async def read_manifest(self, checkpoint: Checkpoint) -> Manifest:
         """Every restore comes by here. A ledger that is behind cannot tell whether the job runs elsewhere."""
-        manifest = await self._store.manifest(checkpoint.id, checkpoint.digest, patient=True)
-        await self._guard.demand(checkpoint.job)
+        reading = self._store.manifest(checkpoint.id, checkpoint.digest, patient=True)
+        manifest, whole = await asyncio.gather(reading, self._guard.is_known_whole())
+        if not whole:  # or the store was away, and the read has waited for it
+            await self._guard.demand_log(checkpoint.job)
         return manifest
 
     @durable

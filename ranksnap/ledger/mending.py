@@ -65,6 +65,14 @@ class Mending:
         async with self._database.transaction() as connection:
             return await _marks(connection, positions)
 
+    async def untroubled_since(self, mark: Mark) -> bool:
+        """Whether the log still has that event, and no operation has failed after it."""
+        named = tables.subjects.c
+        failed = select(named.position).where(named.kind == "outcome", named.value == "failed")
+        if await self._database.rows(failed.where(named.position > mark.position).limit(1)):
+            return False
+        return mark in await self.marks([mark.position])
+
     async def piece(self, after: int, last: int) -> Piece:
         query = select(events).where(events.c.position.between(after, last)).order_by(events.c.position)
         rows = [LogRow(**row) for row in await self._database.rows(query)]

@@ -11,6 +11,7 @@ from ranksnap.model.errors import NotFound, RanksnapError, Refused, StepError, U
 from ranksnap.model.manifest import Manifest
 from ranksnap.model.names import is_operation_id, short
 from ranksnap.model.pod import inherits
+from ranksnap.model.recovery import Mark
 from ranksnap.recovery.log_copy import LogCopy
 from ranksnap.recovery.signing import Signer, copy_name
 from ranksnap.settings import Settings
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 BEHIND = "the ledger has lost events that the store still has"
 REMEDY = "An admin must run `ranksnap recover`."
 _JOIN_SECONDS = 3.0
+_CLEAN_SECONDS = 300.0
 
 
 class _Stranger(NamedTuple):
@@ -54,7 +56,9 @@ class Guard:
         self.was_behind = False
         """What the last look showed."""
         self._turn = asyncio.Lock()
-        self._looked = -math.inf
+        self._looked = self._listed = -math.inf
+        self._clean_at: Mark | None = None
+        """The log's end at the last look, if that found no stranger."""
         self._strangers: dict[str, _Stranger] = {}
 
     async def is_behind(self) -> bool:
@@ -64,10 +68,20 @@ class Guard:
         self.was_behind = standing.unfinished or any(tip.label not in standing.ignored for tip in tips)
         return self.was_behind
 
-    async def demand(self, job: str, otherwise: str = "Nothing was changed.") -> None:
-        """Raises `Refused` unless the ledger knows all that the store does of the job, or the checkpoint."""
+    async def is_known_whole(self) -> bool:
+        """False also if the store or the ledger cannot tell now."""
+        with suppress(RanksnapError):
+            return not await self.is_behind()
+        return False
+
+    async def demand_log(self, job: str, otherwise: str = "Nothing was changed.") -> None:
+        """Its cost does not grow with the store."""
         if await self.is_behind():
             raise Refused(f"{BEHIND}, and may be wrong about job {job}. {otherwise} {REMEDY}")
+
+    async def demand(self, job: str, otherwise: str = "Nothing was changed.") -> None:
+        """Raises `Refused` unless the ledger knows all that the store does of the job, or the checkpoint."""
+        await self.demand_log(job, otherwise)
         strangers = await self._look()
         if found := next((s for s in strangers if s.may_be(job)), None):
             whose = f"of job {found.job}" if found.job else f"that cannot be read, and may be of job {job}"
@@ -113,10 +127,20 @@ class Guard:
         asked = time.monotonic()
         async with self._turn:
             if self._looked <= asked:
-                began = time.monotonic()
-                await self._find_strangers()
+                began, end = time.monotonic(), await self._ledger.mending.end()
+                if not await self._is_still_clean(began):
+                    self._clean_at = None
+                    await self._find_strangers()
+                    self._listed = began
+                self._clean_at = None if self._strangers else end
                 self._looked = began
             return list(self._strangers.values())
+
+    async def _is_still_clean(self, now: float) -> bool:
+        """A large store takes seconds to list. One of ours becomes a stranger only by a loss or a failure."""
+        if self._clean_at is None or now - self._listed > _CLEAN_SECONDS:
+            return False
+        return await self._ledger.mending.untroubled_since(self._clean_at)
 
     async def _find_strangers(self) -> None:
         unknown = await self.unknown_checkpoints()

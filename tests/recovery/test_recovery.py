@@ -141,6 +141,32 @@ async def test_until_recovery_nothing_is_restored_removed_or_collected(site):
     assert await site.checkpoints() == [2, 1] and await site.call("free_chunks", "train") > 0
 
 
+async def test_the_store_is_listed_only_when_a_checkpoint_may_have_been_lost(site, monkeypatch):
+    listings, listing = [], site.store.checkpoint_ids
+    monkeypatch.setattr(site.store, "checkpoint_ids", lambda: listings.append(1) or listing())
+    monkeypatch.setattr("ranksnap.recovery.guard._CLEAN_SECONDS", 3600)
+    await site.start()
+    await site.call("read_manifest", await site.save(1))
+    assert not listings
+    backup = await site.backup()
+    for number in (2, 3):
+        await site.save(number)
+        await site.choose("replica", "train")
+    await site.ledger.admit(f.requested(4))
+    await site.commit(4)
+    await site.choose()
+    assert len(listings) == 1
+
+    await site.ledger.append([f.finished(4, "failed")])
+    with held():
+        await site.choose()
+    await site.store.drop(f.op(4))
+    await site.choose()
+    await site.lose(backup, copied=False)
+    with held():
+        await site.choose()
+
+
 async def test_fences_never_fall(site):
     async def fence(number):
         admission = await site.call("admit", f.requested(number))
