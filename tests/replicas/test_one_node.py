@@ -162,3 +162,46 @@ def test_run_from_starts_afresh_until_there_is_a_checkpoint_and_takes_none_of_an
     assert (copy.read_text(), copy.stat().st_uid) == ("saved\nown\n", USER)
     assert (job.folder / "log").read_text() == "saved\nown\n"
     wait_until(lambda: not list(Path("/tmp").glob(f"ranksnap-replica-{job.name}*")), "its /tmp to go")
+
+
+@pytest.mark.full
+def test_what_cannot_be_kept_apart_is_refused_and_leaves_nothing(new_job):
+    job = new_job(Commanded).start("n1")
+    job("import fcntl, os\nlog = open('log', 'a')\nlog.name")
+    saved, ranksnap, name = job.do("checkpoint").id, job.cluster.ranksnap, job.relative().name
+    job("fcntl.flock(folder := os.open('.', os.O_RDONLY), fcntl.LOCK_EX)")
+    job.do("checkpoint")
+    refusals = {
+        (saved, "--as", job.name): "needs another name",
+        (saved, "--as", name, "--port", f"{job.port}={job.port}"): f"port {job.port} is in use on n1",
+        (saved, "--as", name, "--port", "80=http"): "--port needs numbers",
+        (saved, "--as", name, "--port", "8000=8001,8001=8002"): "port 8001 is named twice",
+        (saved, "--port", "8000=8001"): "Name it with --as",
+        (job.name, "--as", name): f"an exclusive lock on {job.folder}",
+    }
+    for arguments, cause in refusals.items():
+        refused = ranksnap("restore", *arguments, check=False)
+        assert refused.code in (1, 2) and cause in refused.stderr, refused
+    assert [file.name for file in job.folder.iterdir()] == ["log"]
+    assert not list(Path("/tmp").glob(f"ranksnap-replica-{name}*"))
+    for command in ("ls", "show", "logs"):
+        ranksnap(command, name)
+
+    first = ranksnap("restore", saved, "--as", name, "--idempotency-key", name, "--json").json
+    assert f"replica of: {job.name}, from {saved}" in " ".join(ranksnap("show", name).stdout.split())
+    assert ranksnap("restore", saved, "--as", name, "--idempotency-key", name, "--json").json == first
+    assert "Choose another name" in ranksnap("restore", saved, "--as", name, check=False).stderr
+
+
+@pytest.mark.full
+def test_a_replica_of_files_alone_starts_afresh_on_its_own_copy(new_job):
+    job = new_job(Commanded)
+    (kept := job.folder / "kept").mkdir()
+    command = ["sh", "-c", "echo started >> kept/starts; exec sleep 999"]
+    job.cluster.start(job.name, {"n1": command}, ["--include", kept], cwd=job.folder)
+    wait_until(lambda: (kept / "starts").exists() and (kept / "starts").read_text())
+    job.do("checkpoint", files_only=True)
+    job.replicate({})
+    (copy,) = job.folder.glob("kept.*/starts")
+    wait_until(lambda: copy.read_text() == "started\n" * 2)
+    assert (kept / "starts").read_text() == "started\n"
