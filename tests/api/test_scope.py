@@ -10,14 +10,16 @@ from unittest.mock import MagicMock
 
 import pytest
 from fastapi.routing import iter_route_contexts
+from temporalio import workflow
 from temporalio.client import Client as Temporal
 from temporalio.contrib.pydantic import pydantic_data_converter
+from temporalio.worker import Worker
 
 from ranksnap.api.app import create_app
 from ranksnap.api.client import Client
 from ranksnap.api.schemas import NewCheckpoint, NewRestore, NewVerification
 from ranksnap.model import events as ev
-from ranksnap.model.access import TICKET_SECONDS, Scope, Visitor, secret_digest
+from ranksnap.model.access import TICKET_SECONDS, Scope, Ticket, Visitor, secret_digest, ticket_id
 from ranksnap.model.audit import EventFilter
 from ranksnap.model.errors import BadUsage, NotFound, Refused
 from ranksnap.model.retention import NewPolicy, Policy
@@ -301,4 +303,24 @@ def test_a_ticket_is_known_only_by_its_secret_and_is_renewed_when_refused(servic
         timedelta(seconds=TICKET_SECONDS),
     )
     with service.client(f"rst_{secret_digest(secret)}") as api, pytest.raises(Refused, match="is unknown"):
+        api.caller()
+
+
+@workflow.defn(sandboxed=False)
+class OldTicket:
+    """As the real workflow ended, ten minutes ago."""
+
+    @workflow.run
+    async def run(self) -> Ticket:
+        now, visitor = workflow.now(), Visitor(user="hal", node="n1", groups=())
+        return Ticket(name="hal", role="operator", owner="hal", created=now, expires=now, visitor=visitor)
+
+
+async def test_a_ticket_expires(service):
+    temporal = await Temporal.connect(service.endpoints.temporal, data_converter=pydantic_data_converter)
+    async with Worker(temporal, task_queue="old", workflows=[OldTicket]):
+        await temporal.execute_workflow(
+            OldTicket.run, id=ticket_id(secret_digest("rst_old")), task_queue="old"
+        )
+    with service.client("rst_old") as api, pytest.raises(Refused, match="has expired"):
         api.caller()

@@ -63,9 +63,16 @@ def test_each_user_does_all_to_their_own_job_and_nothing_to_the_others(lab, user
             refused = user.ranksnap(*command.split(), subject, check=False)
             assert (refused.code, refused.stdout) == (1, ""), str(refused)
             assert refused.stderr.startswith("ranksnap: there is no "), str(refused)
+        assert "there is no checkpoint" in user.ranksnap("export", theirs, "taken", check=False).stderr
         assert theirs not in user.ranksnap("audit").stdout + user.ranksnap("ls", "--operations").stdout
         assert list(admin.events(EventFilter(job=job))) == before
-    for command in ("token ls", "audit verify", "audit rebuild", "retention set --default --keep-last 1"):
+    for command in (
+        "token ls",
+        "recover",
+        "audit verify",
+        "audit rebuild",
+        "retention set --default --keep-last 1",
+    ):
         assert f"only the jobs of {bob.name}" in bob.ranksnap(*command.split(), check=False).stderr
 
     alice.ranksnap("restore", alices)
