@@ -174,6 +174,36 @@ def test_a_connection_that_leads_outside_is_closed_and_the_listener_accepts_agai
     job.finish()
 
 
+@pytest.mark.full
+def test_a_server_whose_clients_keep_coming_is_saved_and_turns_none_away(lab, new_job):
+    before = """
+        import threading
+        listener = socket.create_server(("", 7509))
+        def serve():
+            while True:
+                listener.accept()[0].sendall(b"served")
+        threading.Thread(target=serve, daemon=True).start()
+    """
+    client = """if True:
+        import multiprocessing.pool, os, socket, time
+        def call(pause):
+            while not os.path.exists("enough"):
+                assert socket.create_connection(("n1", 7509)).recv(9) == b"served"
+                open("calling", "w").close()
+                time.sleep(pause)
+        multiprocessing.pool.ThreadPool(3).map(call, (0.011, 0.017, 0.023))
+    """
+    job = new_job(Script).start(before)
+    with lab.spawn("lab", "exec", "n4", "--", "python3", "-c", client, cwd=job.folder) as outsider:
+        try:
+            wait_until((job.folder / "calling").exists, "the client")
+            job.do("checkpoint")
+        finally:
+            (job.folder / "enough").touch()
+        assert outsider.wait() == 0, outsider.stderr.read()
+    job.finish()
+
+
 def test_a_target_that_cannot_take_the_job_is_refused_with_every_reason(lab, new_job):
     before = """
         listener = socket.create_server(("", 7502))

@@ -1,6 +1,7 @@
 """A checkpoint's steps on one node, each beside its undo. The lease runs them one at a time."""
 
 import os
+import time
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
@@ -32,6 +33,7 @@ from ranksnap.node.state.job_folder import Stay
 from ranksnap.node.state.keeper_protocol import INSPECT
 
 _MOST_NAMED = 8
+_ACCEPT_SECONDS = 2.0
 _NO_CUDA = "no rank has a CUDA context"
 
 
@@ -240,6 +242,8 @@ class CheckpointSteps(KeeperSteps):
         """
         job = self._job
         self._lease.start_pause()
+        if self._footprint.pod or self.attempt.number > 1:
+            self._hold_newcomers()
         job.freeze(self._lease.bounded(self.attempt.limits.drain_seconds))
         self._frozen = job.processes()
         self._timeouts = timeouts.find(self._frozen)
@@ -251,6 +255,18 @@ class CheckpointSteps(KeeperSteps):
         job.gpus.demand_released(self._frozen)
         if late := [rank for rank in self._locked if rank.job_pid not in self._footprint.gpu.ranks]:
             raise NotQuiet(f"{late[0]} began to use CUDA after preflight")
+
+    def _hold_newcomers(self) -> None:
+        """Or a busy server would never be saved: between its freeze and the lock, a client always comes.
+
+        A client that is held tries again by itself. Finding the listeners lengthens the pause, so this is for
+        pods, which are called every few seconds, and for a job that has not come to rest at the first try.
+        """
+        listeners = [entry for entry in tcp.held_by(self._job.pids()) if entry.state == tcp.LISTEN]
+        self._job.network.take([entry.socket() for entry in listeners])
+        deadline = time.monotonic() + self._lease.bounded(_ACCEPT_SECONDS)
+        while tcp.unaccepted(listeners) and time.monotonic() < deadline:
+            time.sleep(0.005)
 
     def _cuda_restore(self, staging: Staging) -> None:
         self._thaw()
