@@ -39,7 +39,8 @@ def lay_out(out: Path) -> None:
     shutil.copy(python, lib / "python")
     _copy(Path(sysconfig.get_path("stdlib")), lib / "standard", _UNUSED)
     _copy(Path(sysconfig.get_path("purelib")), lib / "packages", ("ranksnap", "*.pth", "__editable__*"))
-    shutil.copytree(Path(ranksnap.__file__).parent, lib / "packages/ranksnap")
+    drafts = shutil.ignore_patterns("*.pyc.*")  # which another Python is about to rename
+    shutil.copytree(Path(ranksnap.__file__).parent, lib / "packages/ranksnap", ignore=drafts)
     _add_libraries([python, *lib.glob("standard/lib-dynload/*.so")], lib)
     (out / "bin").mkdir()
     # With this file, Python heeds neither the container's own Python nor its PYTHON* variables.

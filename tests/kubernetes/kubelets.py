@@ -18,7 +18,7 @@ from tests.cluster import BRIEF_READINGS, wait_until
 from tests.exchange import api
 from tests.kubernetes.control_plane import INFRA, NAMESPACE, Api, collection, path_of
 
-SETTINGS = {**BRIEF_READINGS, "gpu_lock_seconds": 300}
+SETTINGS = {**BRIEF_READINGS, "gpu_lock_seconds": 300, "lease_seconds": 30}
 ENDED = ("Succeeded", "Refused", "RolledBack", "Failed")
 PATIENCE = 300
 """For whatever waits on a kubelet, which is slow to try again."""

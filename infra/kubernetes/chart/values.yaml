@@ -27,7 +27,7 @@ tolerations: []
 
 # The names of Secrets that you make. Their keys are variables.
 secrets:
-  # RANKSNAP_DATABASE, and RANKSNAP_TOKEN, which is the first admin's.
+  # RANKSNAP_DATABASE; RANKSNAP_TOKEN, which is the first admin's; and RANKSNAP_RECOVERY_KEY.
   server: ranksnap-server
   # RANKSNAP_TOKEN, an operator's.
   controller: ranksnap-controller

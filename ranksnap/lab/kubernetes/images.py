@@ -31,6 +31,8 @@ _PYTHON = "docker.io/library/python:3"
 _PACKAGE = Path(ranksnap.__file__).parent
 _AUTHORITIES = Path("/etc/ssl/certs/ca-certificates.crt")
 _INSTALLERS = {"py-rattler", "uv"}
+_DRAFTS = shutil.ignore_patterns(".*", "*.pyc.*")
+"""Another process may rename such a file at any moment."""
 _BLOBS = "blobs/sha256"
 _TYPE = "application/vnd.oci.image."
 
@@ -83,8 +85,8 @@ def of_ranksnap(base: Path, dependencies: Path, folder: Path) -> Image:
     settings = _settings((infra() / "image/Containerfile").read_text())
     with scratch() as root:
         top = root / "opt/ranksnap"
-        code = shutil.copytree(_PACKAGE, top / "lib/packages/ranksnap", ignore=shutil.ignore_patterns(".*"))
-        shutil.copytree(paths.tools(), top / "tools")
+        code = shutil.copytree(_PACKAGE, top / "lib/packages/ranksnap", ignore=_DRAFTS)
+        shutil.copytree(paths.tools(), top / "tools", ignore=_DRAFTS)
         for to, files in {top / "bin": scripts, root / "etc/ssl/certs": [_AUTHORITIES]}.items():
             to.mkdir(parents=True)
             for file in files:

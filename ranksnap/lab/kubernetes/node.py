@@ -87,8 +87,7 @@ class KubernetesNode(Node):
         if not holds_within(30, lambda: all(map(_removed, groups))):
             raise RanksnapError(f"a process of {self.name} is left in {groups[0]}. Run `lab down` again.")
         self._cgroups_file.unlink(missing_ok=True)
-        if self._folder.exists():
-            shutil.rmtree(self._folder)
+        run("rm", "-rf", "--one-file-system", self._folder)
 
     def _connect(self) -> None:
         self._holder.hold()
