@@ -141,12 +141,12 @@ class Services:
         elif name == "server":
             settings = {f"RANKSNAP_{key.upper()}": value for key, value in endpoints.model_dump().items()}
             settings |= {"RANKSNAP_HOME": str(self.home), "RANKSNAP_STORE": self.store, **_NO_FILE}
-            settings["RANKSNAP_RECOVERY_KEY"] = self._recovery_key()
+            settings["RANKSNAP_RECOVERY_KEY"] = self.recovery_key()
             Daemon(self.home, name).start([*RANKSNAP, "server"], self.environment | settings)
         else:
             self._agent.start(self.environment | self.node_environment())
 
-    def _recovery_key(self) -> str:
+    def recovery_key(self) -> str:
         if given := self.environment.get("RANKSNAP_RECOVERY_KEY"):
             return given
         if not (file := self.home / "recovery.key").exists():

@@ -25,7 +25,10 @@ from ranksnap.toolchain.commands import Say
 
 NAMESPACE = "ranksnap"
 _WAIT_SECONDS = 480
-_OF_THE_CHART = ("api", "token", "store", "listen", "node", "node_address", "temporal", "temporal_namespace")
+_OF_THE_CHART = (
+    *("api", "token", "store", "listen", "node", "node_address"),
+    *("temporal", "temporal_namespace", "encryption_keys"),
+)
 
 
 class Kubernetes:
@@ -59,7 +62,9 @@ class Kubernetes:
                 node.load([*others, ours])
 
             pool.map(prepare, nodes)
-        self._install(chart, _values(ours, endpoints.temporal, store, settings, nodes[0].name))
+        self._install(
+            chart, _values(ours, endpoints.temporal, store, settings, nodes[0].name), _keys(settings)
+        )
         self._open_doorway()
         self._wait(self._services.server_answers, "the server")
         self._give_controller_a_token()
@@ -77,16 +82,17 @@ class Kubernetes:
         listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": documents})
         self._kubectl("apply", "--server-side", "--validate=false", "--filename=-", stdin=listed)
 
-    def _install(self, chart: Path, values: Mapping[str, object]) -> None:
+    def _install(self, chart: Path, values: Mapping[str, object], keys: str) -> None:
         stamp = self._folder / "installed"
-        recipe = digest(json.dumps(values), *map(Path.read_bytes, files_under(chart)))
+        recipe = digest(json.dumps(values), keys, *map(Path.read_bytes, files_under(chart)))
         if stamp.exists() and stamp.read_text() == recipe:
             return
         self._say("Installing the chart")
         endpoints = self._services.endpoints
         own = seen_from_nodes({"RANKSNAP_DATABASE": endpoints.database, "RANKSNAP_TOKEN": endpoints.token})
+        own["RANKSNAP_RECOVERY_KEY"] = self._services.recovery_key()
         namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}}
-        self._apply(namespace, _secret("ranksnap-server", own))
+        self._apply(namespace, _secret("ranksnap-server", own), _secret("ranksnap-keys", {"keys": keys}))
         # Helm would leave the definitions of an earlier release as they are.
         self._kubectl("apply", "--server-side", "--force-conflicts", f"--filename={chart / 'crds'}")
         options = (f"--namespace={NAMESPACE}", "--values=-", "--skip-crds", f"--timeout={_WAIT_SECONDS}s")
@@ -136,6 +142,11 @@ def _secret(name: str, variables: Mapping[str, str]) -> dict[str, object]:
     return {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": variables}
 
 
+def _keys(settings: Mapping[str, str]) -> str:
+    file = settings.get("RANKSNAP_ENCRYPTION_KEYS")
+    return Path(file).expanduser().read_text() if file else ""
+
+
 def _values(
     image: images.Image, temporal: str, store: str, settings: Mapping[str, str], first: str
 ) -> dict[str, object]:
@@ -150,6 +161,7 @@ def _values(
         },
         "temporal": seen_from_nodes({"address": temporal, "namespace": namespace}),
         **seen_from_nodes({"store": store}),
+        "encryptionSecret": "ranksnap-keys" if _keys(settings) else "",
         "env": seen_from_nodes(passed),
         # One of each, on the first node, so that the others can be drained.
         "nodeSelector": {"kubernetes.io/hostname": first},
