@@ -6,6 +6,7 @@ random, and an upload that is repeated, or made by two nodes, writes the same by
 """
 
 import secrets
+import threading
 from typing import Self
 
 import numpy as np
@@ -30,11 +31,18 @@ def sealed_by(data: bytes) -> str | None:
     return data[len(_MAGIC) : len(_MAGIC) + _ID].hex() if data.startswith(_MAGIC) else None
 
 
+class _Blocks(threading.local):
+    """AES as a keyed function of one block. Nothing that it gives is stored."""
+
+    def __init__(self, secret: bytes) -> None:
+        self.encryptor = Cipher(algorithms.AES(secret), modes.ECB()).encryptor()
+
+
 class Key:
     def __init__(self, secret: bytes) -> None:
         self.secret = secret
         self.id = self._derived("id")[:_ID].hex()
-        self._cuts = Cipher(algorithms.AES(self._derived("cuts")), modes.ECB())
+        self._cuts = _Blocks(self._derived("cuts"))
 
     @classmethod
     def new(cls) -> Self:
@@ -71,11 +79,8 @@ class Key:
         return PackCipher(AESGCM(self._derived("pack", pack.encode())))
 
     def scramble(self, sums: NDArray[np.uint64]) -> NDArray[np.uint64]:
-        """Keeps a reader of the store from working out where data that they know would be cut.
-
-        ECB is used as a keyed function of one block. Nothing that it gives is stored.
-        """
-        blocks = self._cuts.encryptor().update(np.repeat(sums, 2).tobytes())
+        """Keeps a reader of the store from working out where data that they know would be cut."""
+        blocks = self._cuts.encryptor.update(np.repeat(sums, 2).tobytes())
         return np.frombuffer(blocks, np.uint64)[::2]
 
 
