@@ -73,5 +73,5 @@ def measure(repeats):
         Seaweed(Path(root)) as server,
         patch.dict(os.environ, server.environment),
     ):
-        on_s3 = ratios(repeats, 256, BUCKET)
+        on_s3 = ratios(repeats, 192, BUCKET)
     return {"folder": ratios(repeats, 512), "s3": on_s3}
