@@ -23,12 +23,12 @@ from blake3 import blake3
 
 from ranksnap.model.errors import BadUsage, RanksnapError
 from ranksnap.storage import _layout
-from ranksnap.storage._index import Index
 from ranksnap.storage._objects import Data, Objects
 from ranksnap.storage._packs import Packs, Span
 from ranksnap.storage._retries import patience
 from ranksnap.storage._shelves import Shelves
 from ranksnap.storage._tasks import IN_FLIGHT, Threads
+from ranksnap.storage._tree import Index
 
 _MOST_UNWRITTEN = 256 << 20
 _ASK_SECONDS = 300.0

@@ -14,12 +14,12 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from ranksnap.model.errors import StepError, Unavailable
-from ranksnap.storage import _chunks, _index, _layout, _retention
+from ranksnap.storage import _chunk, _layout, _retention, _tree
 from ranksnap.storage._cipher import Key, PackCipher, sealed_by
-from ranksnap.storage._index import Extents, Index
 from ranksnap.storage._layout import Offer
 from ranksnap.storage._objects import Objects
 from ranksnap.storage._tasks import Threads
+from ranksnap.storage._tree import Extents, Index
 
 log = logging.getLogger(__name__)
 
@@ -143,7 +143,7 @@ class Catalog:
             self._met_other_key = True
             return None
         try:
-            return await asyncio.to_thread(_index.decode, data, tree, self._key)
+            return await asyncio.to_thread(_tree.decode, data, tree, self._key)
         except StepError:
             return None  # Being written, being deleted or damaged: it only saves nothing.
 
@@ -172,8 +172,6 @@ class Catalog:
 def _all_sound(pack: memoryview, lent: list[Extents], cipher: PackCipher | None) -> bool:
     chunks = {(digest, length, *place) for own in lent for digest, _, _, length, _, *place in own.tolist()}
     return all(
-        _chunks.verified(
-            _chunks.unsealed(cipher, pack[start : start + stored], start, digest), length, digest
-        )
+        _chunk.verified(_chunk.unsealed(cipher, pack[start : start + stored], start, digest), length, digest)
         for digest, length, start, stored in chunks
     )

@@ -1,15 +1,20 @@
 """Whether the store still holds all of an image, judged without reading its chunks."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from ranksnap.model.errors import StepError
 from ranksnap.model.manifest import Manifest
-from ranksnap.storage import _layout
-from ranksnap.storage._index import Index
+from ranksnap.storage import _layout, _tree
 from ranksnap.storage._objects import Objects
+from ranksnap.storage._tree import Index
 
 
-async def check(objects: Objects, manifest: Manifest, index_of: Callable[[str], Awaitable[Index]]) -> None:
+async def check(
+    objects: Objects, manifest: Manifest, index_of: Callable[[str], Awaitable[Index]] | None = None
+) -> None:
+    """The first release's server loads this file late, and passes no `index_of`."""
+    index_of = index_of or partial(_tree.read_plain, objects)
     needed: dict[str, int] = {}
     for digest in {image.tree.digest for image in manifest.images}:
         needed.update((await index_of(digest)).packs)

@@ -1,6 +1,5 @@
 """Brings one node's image back, chunk by chunk, each verified before it is written into place."""
 
-import asyncio
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
@@ -13,12 +12,12 @@ import numpy as np
 
 from ranksnap.model.errors import StepError, Unavailable
 from ranksnap.model.manifest import Tree
-from ranksnap.storage import _chunks, _image, _index, _layout, _tasks
+from ranksnap.storage import _chunk, _image, _layout, _tasks, _tree
 from ranksnap.storage._cipher import PackCipher
-from ranksnap.storage._index import Extents, Index
 from ranksnap.storage._objects import Data, Objects
 from ranksnap.storage._packs import Packs, Span
 from ranksnap.storage._retries import patience
+from ranksnap.storage._tree import Extents, Index
 
 _EXTENTS_PER_TASK = 512
 _ZEROS = bytes(1 << 20)
@@ -43,7 +42,7 @@ async def download(
     objects: Objects, tree: Tree, folder: Path, progress: Callable[[int], None], trusted: str | None
 ) -> None:
     """The first release's agent loads this file at its first restore, which may follow an upgrade."""
-    index = await asyncio.to_thread(_index.decode, await objects.get(_layout.tree(tree.digest)), tree.digest)
+    index = await _tree.read_plain(objects, tree.digest)
     await download_files(Packs(objects), index, folder, progress, [trusted] if trusted else [])
 
 
@@ -169,8 +168,8 @@ def _verified(
         if len(part) < extent.stored:
             raise Damaged(extent, "truncated")
         if extent.digest != digest:
-            plain = _chunks.unsealed(cipher, part, extent.start, extent.digest)
-            digest, data = extent.digest, _chunks.verified(plain, extent.length, extent.digest)
+            plain = _chunk.unsealed(cipher, part, extent.start, extent.digest)
+            digest, data = extent.digest, _chunk.verified(plain, extent.length, extent.digest)
         if data is None:
             raise Damaged(extent, "altered")
         if data is not part:
@@ -190,4 +189,4 @@ def _by_file(extents: list[Extent]) -> Iterator[tuple[int, Iterator[Extent]]]:
 
 
 def _in_place(descriptor: int, extent: Extent) -> bool:
-    return _chunks.digest(os.pread(descriptor, extent.length, extent.offset)) == extent.digest
+    return _chunk.digest(os.pread(descriptor, extent.length, extent.offset)) == extent.digest

@@ -9,13 +9,13 @@ from blake3 import blake3
 from numpy.typing import NDArray
 
 from ranksnap.model.manifest import Manifest
-from ranksnap.storage import _chunks
+from ranksnap.storage import _chunk
 from ranksnap.storage._cipher import TAG
 from ranksnap.storage._download import Damaged, Extent, reported, span_of
 from ranksnap.storage._frames import CHUNK, COUNT, EXTENTS_PER_FRAME, Kind, Listing, Writer
-from ranksnap.storage._index import Extents, Index
 from ranksnap.storage._objects import Objects
 from ranksnap.storage._tasks import Pipeline
+from ranksnap.storage._tree import Extents, Index
 
 PACKS_AT_ONCE = 8
 
@@ -89,8 +89,8 @@ async def _payload(objects: Objects, index: Index, use: Use, table: bytes) -> by
         for chunk in chunks:
             if len(part := data[chunk.start - span.start :][: chunk.stored]) < chunk.stored:
                 raise Damaged(chunk, "truncated")
-            stored = _chunks.unsealed(cipher, part, chunk.start, chunk.digest)
-            if stored is None or _chunks.verified(stored, chunk.length, chunk.digest) is None:
+            stored = _chunk.unsealed(cipher, part, chunk.start, chunk.digest)
+            if stored is None or _chunk.verified(stored, chunk.length, chunk.digest) is None:
                 raise Damaged(chunk, "altered")
             parts.append(bytes(stored))
         return b"".join(parts)

@@ -15,7 +15,7 @@ from blake3 import blake3
 from ranksnap.model.errors import Refused
 from ranksnap.model.record import Record
 from ranksnap.storage._cipher import Key, sealed_by
-from ranksnap.storage._index import EXTENT
+from ranksnap.storage._tree import EXTENT
 
 _STEM = b"ranksnap export "
 _MAGIC = _STEM + b"1\n"

@@ -19,15 +19,15 @@ from ranksnap.model.errors import BadUsage, RanksnapError
 from ranksnap.model.imports import MOST_IMAGE_BYTES, fault_of
 from ranksnap.model.manifest import Manifest, NodeImage, Tree
 from ranksnap.model.record import Record
-from ranksnap.storage import _chunks, _layout, _packing, _retention, _upload
+from ranksnap.storage import _chunk, _layout, _packing, _retention, _upload
 from ranksnap.storage._cipher import TAG, Key
 from ranksnap.storage._cutting import MAX_BATCH
 from ranksnap.storage._export import PACKS_AT_ONCE, uses
 from ranksnap.storage._frames import CHUNK, COUNT, Kind, Listing, Reader
-from ranksnap.storage._index import EXTENT, Extents, Index
 from ranksnap.storage._objects import Objects
 from ranksnap.storage._retries import patience
 from ranksnap.storage._tasks import Pipeline
+from ranksnap.storage._tree import EXTENT, Extents, Index
 
 _R = TypeVar("_R", bound=Record)
 
@@ -153,7 +153,7 @@ class _Receiver:
             chunks = [_packing.Chunk(*fields) for fields in table.tolist()]
             start, view = 0, memoryview(payload)[COUNT.size + table.nbytes :]
             for digest, length, stored in chunks:
-                if _chunks.verified(view[start : start + stored], length, digest) is None:
+                if _chunk.verified(view[start : start + stored], length, digest) is None:
                     raise self._source.refusal(f"has a chunk that does not match its digest {digest.hex()}")
                 start += stored
             return _packing.pack(self._id, chunks, view, 0, self._key)

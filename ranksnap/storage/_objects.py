@@ -19,6 +19,7 @@ from obstore.exceptions import (
 from obstore.store import ObjectStore, from_url
 
 from ranksnap.model.errors import BadUsage, Unavailable
+from ranksnap.storage._chunk import same
 from ranksnap.storage._retries import Away, passes, retried
 from ranksnap.storage._tasks import each
 
@@ -172,11 +173,6 @@ class Objects:
 
     async def delete_under(self, folder: str) -> None:
         await self.delete([item.key for item in await self.under(folder)])
-
-
-def same(found: bytes | None, data: Data) -> bool:
-    """`==` would compare a view byte by byte, which is slow."""
-    return found is not None and len(found) == len(data) and found.startswith(data)
 
 
 def open_bucket(url: str) -> Objects:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from blake3 import blake3
 
-from ranksnap.storage import _chunks, _layout
+from ranksnap.storage import _chunk, _layout
 from ranksnap.storage._cipher import TAG, Key
 
 LEAD = 5 << 20
@@ -40,7 +40,7 @@ def pack(checkpoint: str, chunks: Sequence[Chunk], room: memoryview, first: int,
 
     parts = [(chunk, room[start:][: chunk.stored]) for chunk, start in zip(chunks, starts, strict=False)]
     # Two releases of zstd may make different frames of one chunk, and those must not share a nonce.
-    frames = b"".join(_chunks.digest(part) for chunk, part in parts if chunk.stored < chunk.length)
+    frames = b"".join(_chunk.digest(part) for chunk, part in parts if chunk.stored < chunk.length)
     name = (
         f"{_layout.packs(checkpoint)}/{key.veil(f'{checkpoint} {len(chunks)} '.encode() + listed + frames)}"
     )

@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from ranksnap.storage import _download
-from ranksnap.storage._index import Index
 from ranksnap.storage._packs import Packs
 from ranksnap.storage._retries import patience
 from ranksnap.storage._stream import Part, Stream
+from ranksnap.storage._tree import Index
 
 
 class StoredImage:

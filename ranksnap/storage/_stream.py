@@ -16,14 +16,14 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ranksnap.storage import _chunks, _image, _layout, _tasks
+from ranksnap.storage import _chunk, _image, _layout, _tasks
 from ranksnap.storage._cipher import TAG
 from ranksnap.storage._cutting import MAX_BATCH
 from ranksnap.storage._download import Damaged, Extent, by_pack, reported, span_of
-from ranksnap.storage._index import Extents, Index
 from ranksnap.storage._objects import Objects
 from ranksnap.storage._packs import Packs, Span
 from ranksnap.storage._retries import patience
+from ranksnap.storage._tree import Extents, Index
 
 
 class Part(NamedTuple):
@@ -185,20 +185,20 @@ class _Pack(ExitStack):
 
     def _copy(self, extent: Extent, place: memoryview) -> bool:
         if extent.stored < extent.length:
-            _chunks.decompress_into(self._read(extent, _chunks.scratch(extent.stored)), place)
+            _chunk.decompress_into(self._read(extent, _chunk.scratch(extent.stored)), place)
         elif (stored := self._read(extent, place)) is not place:
             np.copyto(np.asarray(place), np.frombuffer(stored, np.uint8))  # which lets go of the interpreter
-        return _chunks.digest(place) == extent.digest
+        return _chunk.digest(place) == extent.digest
 
     def _open(self, extent: Extent, place: memoryview) -> bool:
         """The cipher's tag covers the chunk's digest, and takes the place of hashing it."""
         assert self._cipher
-        room = _chunks.scratch(2 * extent.stored)
+        room = _chunk.scratch(2 * extent.stored)
         sealed, size = self._read(extent, room[: extent.stored]), extent.stored - TAG
         plain = place if size == extent.length else room[extent.stored :][:size]
         if not self._cipher.open(sealed, extent.start, extent.digest, plain):
             return False
-        return plain is place or _chunks.decompress_into(plain, place)
+        return plain is place or _chunk.decompress_into(plain, place)
 
     def _read(self, extent: Extent, room: memoryview) -> memoryview:
         """What is stored. It lies in `room` if it came from a file."""

@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from ranksnap.model.manifest import Tree
-from ranksnap.storage import _chunks, _cutting, _image, _layout, _packing, _retention, _tasks
+from ranksnap.storage import _chunk, _cutting, _image, _layout, _packing, _retention, _tasks
 from ranksnap.storage._catalog import PLACE, Catalog
 from ranksnap.storage._cipher import Key
 from ranksnap.storage._cutting import Batch, Piece, Source
-from ranksnap.storage._index import EXTENT, Index
-from ranksnap.storage._objects import Objects, same
+from ranksnap.storage._objects import Objects
+from ranksnap.storage._tree import EXTENT, Index
 
 _ORIGIN = struct.Struct("<32sIQI")
 """Digest, file, offset and length: the start of an extent."""
@@ -42,7 +42,7 @@ async def upload(
         await sender.send(list(_cutting.sources(files, streamed, key)))
         index = await threads.run(sender.index, folders, files)
         data = await threads.run(index.encode)
-        digest = (await threads.run(_chunks.digest, data)).hex()
+        digest = (await threads.run(_chunk.digest, data)).hex()
     await objects.flush(_layout.packs(checkpoint))
     await catalog.hold(key for key, _ in index.packs)
     await objects.put(_layout.offer(_layout.Offer(checkpoint, job, node, digest)), b"")
@@ -124,7 +124,7 @@ class _Sender:
         """False if the store had these very bytes already."""
         if (found := await self._objects.get(key)) is None:
             return await self._objects.add(key, pack)
-        if same(found, pack):
+        if _chunk.same(found, pack):
             return False
         await self._objects.put(key, pack)
         await self._objects.delete([_layout.damage_mark(key)])
@@ -149,7 +149,7 @@ class _Sender:
 
 
 def _digests(pieces: list[Piece], buffer: memoryview) -> list[bytes]:
-    return [_chunks.digest(buffer[piece.start : piece.start + piece.length]) for piece in pieces]
+    return [_chunk.digest(buffer[piece.start : piece.start + piece.length]) for piece in pieces]
 
 
 def _compress(pieces: list[tuple[bytes, Piece]], buffer: memoryview) -> list[_packing.Chunk]:
@@ -157,7 +157,7 @@ def _compress(pieces: list[tuple[bytes, Piece]], buffer: memoryview) -> list[_pa
     chunks, end = [], 0
     for digest, piece in pieces:
         data = buffer[piece.start : piece.start + piece.length]
-        stored = _chunks.compressed(data) or data
+        stored = _chunk.compressed(data) or data
         if stored is not data or end != piece.start:
             buffer[end : end + len(stored)] = stored
         chunks.append(_packing.Chunk(digest, piece.length, len(stored)))

@@ -13,16 +13,16 @@ from blake3 import blake3
 
 from ranksnap.model.errors import BadUsage, NotFound, Refused, StepError, Unavailable
 from ranksnap.model.manifest import Manifest, Tree
-from ranksnap.storage import _check, _import, _index, _layout, _retention, _room, _upload
+from ranksnap.storage import _check, _import, _layout, _retention, _room, _tree, _upload
 from ranksnap.storage._cache import Cache
 from ranksnap.storage._cipher import sealed_by
 from ranksnap.storage._folder import Folder
-from ranksnap.storage._index import Index
 from ranksnap.storage._keyring import Keyring
 from ranksnap.storage._objects import Objects, open_bucket
 from ranksnap.storage._packs import Packs
 from ranksnap.storage._retries import patience
 from ranksnap.storage._stored_image import StoredImage
+from ranksnap.storage._tree import Index
 
 _SCHEMES = ("s3", "gs", "az")
 
@@ -92,7 +92,7 @@ class Store:
 
     async def _decoded(self, digest: str, data: bytes | None) -> Index:
         key = await self.keys.opening(data) if data else None
-        return await asyncio.to_thread(_index.decode, data, digest, key)
+        return await asyncio.to_thread(_tree.decode, data, digest, key)
 
     async def tidy_cache(self) -> None:
         if self._cache:

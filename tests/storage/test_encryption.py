@@ -11,7 +11,7 @@ from blake3 import blake3
 from ranksnap.model.attempt import Limits
 from ranksnap.model.errors import BadUsage, NotFound, Refused, StepError
 from ranksnap.settings import Settings
-from ranksnap.storage import Store, _chunks, _keyring, _layout, _packing, key_file
+from ranksnap.storage import Store, _chunk, _keyring, _layout, _packing, key_file
 from ranksnap.storage._cipher import Key
 from ranksnap.storage._folder import Folder
 from ranksnap.storage._retries import Away
@@ -87,7 +87,7 @@ def test_two_frames_of_one_chunk_never_share_a_key_and_many_small_chunks_fit():
         pack = _packing.pack("a", chunks, memoryview(bytearray(lead) + data), lead, key)
         cipher = key.for_pack(pack.key)
         parts = [(pack.data[18 * n :][:18], 18 * n, chunk.digest) for n, chunk in enumerate(chunks)]
-        assert b"".join(bytes(_chunks.unsealed(cipher, *part)) for part in parts) == data
+        assert b"".join(bytes(_chunk.unsealed(cipher, *part)) for part in parts) == data
 
 
 async def test_a_jobs_checkpoints_and_nodes_still_share_and_an_upload_resumes(backend, keys, image, restores):

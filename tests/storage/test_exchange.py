@@ -16,7 +16,7 @@ from ranksnap.model.errors import BadUsage, NotFound, Refused, StepError
 from ranksnap.model.imports import Import, given_to
 from ranksnap.storage import Store, _channels, _import, exchange, key_file
 from ranksnap.storage._frames import CHUNK, Kind, Writer
-from ranksnap.storage._index import EXTENT
+from ranksnap.storage._tree import EXTENT
 from tests.storage import test_format
 from tests.storage.images import MIB, changed, manifest_of, noise
 from tests.storage.test_faults import KINDS, harm

@@ -10,7 +10,7 @@ from blake3 import blake3
 from ranksnap.model.errors import StepError
 from ranksnap.model.manifest import Tree
 from ranksnap.storage import Store
-from ranksnap.storage._index import EXTENT, Index
+from ranksnap.storage._tree import EXTENT, Index
 from tests.storage.images import MIB, PAGE, contents, noise
 
 DIGEST = "6d4e84883a375a6d58b635eebeb7044909a9f2c9ffbc2e7ec0924a59b507cff0"

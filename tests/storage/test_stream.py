@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from ranksnap.model.errors import StepError
-from ranksnap.storage import Store, _image, _index, _stream, _tasks
+from ranksnap.storage import Store, _image, _stream, _tasks, _tree
 from ranksnap.storage._folder import Folder
 from ranksnap.storage._objects import Objects
 from tests.storage.images import MIB, changed, contents, noise
@@ -137,7 +137,7 @@ async def test_a_streamed_file_has_large_chunks_and_shares_them_with_the_next_ch
     data = noise(48 * MIB)
     first = await store.upload("a", image({"f": data}), streamed=["f"])
     second = await store.upload("b", image({"f": changed(data, runs=1)}), streamed=["f"])
-    assert len(_index.decode(backend.read(f"trees/{first.digest}"), first.digest).extents) <= 48
+    assert len(_tree.decode(backend.read(f"trees/{first.digest}"), first.digest).extents) <= 48
     assert second.stored_bytes < first.stored_bytes / 4
 
 

@@ -22,6 +22,17 @@ _SOURCES = ("pyproject.toml", "README.md", "LICENSE", "ranksnap", "workflows", "
 SCRIPTS = Path(__file__).with_name("scripts")
 
 
+def unpack_release(folder: Path) -> Path:
+    apt.install(["git"], print)
+    folder.mkdir()
+    # Under sudo, the checkout is another user's.
+    archive = ["git", "-c", f"safe.directory={CHECKOUT}", "archive", RELEASE, *_SOURCES]
+    tar = subprocess.run(archive, cwd=CHECKOUT, capture_output=True)
+    assert tar.returncode == 0, f"this clone lacks {RELEASE}. Run `git fetch --unshallow`: {tar.stderr}"
+    subprocess.run(["tar", "--extract"], input=tar.stdout, cwd=folder, check=True)
+    return folder
+
+
 class Installation(Cluster):
     """A home whose commands and processes all come from that environment."""
 
@@ -51,14 +62,7 @@ class Installation(Cluster):
         return done.stdout
 
     def install_release(self) -> None:
-        apt.install(["git"], print)
-        (source := self.folder / "release").mkdir()
-        # Under sudo, the checkout is another user's.
-        archive = ["git", "-c", f"safe.directory={CHECKOUT}", "archive", RELEASE, *_SOURCES]
-        tar = subprocess.run(archive, cwd=CHECKOUT, capture_output=True)
-        assert tar.returncode == 0, f"this clone lacks {RELEASE}. Run `git fetch --unshallow`: {tar.stderr}"
-        subprocess.run(["tar", "--extract"], input=tar.stdout, cwd=source, check=True)
-        self._install(source)
+        self._install(unpack_release(self.folder / "release"))
         compiled = built(f"tools-of-{RELEASE}", lambda out: self._setup(RANKSNAP_TOOLS=str(out)))
         self._take_bundle(compiled)
 

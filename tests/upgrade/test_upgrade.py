@@ -183,6 +183,7 @@ def roll_back(site, job):
 
 
 @pytest.mark.full
+@pytest.mark.timeout(1500)  # it compiles the tools
 def test_jobs_checkpoints_and_scripts_of_the_release_outlive_an_upgrade(site):
     site.state = site.ranksnap("up", "--json").json
     running, stored = GpuJob(site, rank=0), GpuJob(site, rank=1)

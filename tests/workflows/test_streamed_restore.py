@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from ranksnap.node.linux import processes
-from ranksnap.storage import _index
+from ranksnap.storage import _tree
 from tests.cluster import wait_until
 from tests.fakes.gpu import GPUS, HOLDER
 
@@ -98,7 +98,7 @@ def test_a_holder_that_fails_ends_a_fetch_with_its_own_reason(rig, job):
 def test_a_damaged_page_is_named_by_a_restore_and_by_verify(rig, job):
     store = rig.cluster.home / "store"
     offer = next(store.glob(f"checkpoints/{job.saved}/offers/*")).name.rpartition("-")[2]
-    index = _index.decode((store / "trees" / offer).read_bytes(), offer)
+    index = _tree.decode((store / "trees" / offer).read_bytes(), offer)
     extent = index.only(["gpu-memory/0.pages"]).extents[0]
     sound = (pack := store / index.packs[extent["pack"]][0]).read_bytes()
     at = extent["start"] + extent["stored"] // 2

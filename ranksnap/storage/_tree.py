@@ -4,6 +4,7 @@ Format 1 is the line `ranksnap tree 1`, then one zstd frame that holds a line of
 What no extent covers is zero. In an encrypted store all that is sealed, and so is each chunk.
 """
 
+import asyncio
 import json
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -14,7 +15,9 @@ from blake3 import blake3
 from numpy.typing import NDArray
 
 from ranksnap.model.errors import StepError
+from ranksnap.storage import _layout
 from ranksnap.storage._cipher import Key, PackCipher
+from ranksnap.storage._objects import Objects
 
 _MAGIC = b"ranksnap tree 1"
 _PLACE = "tree"
@@ -62,6 +65,10 @@ class Index:
         body = b"\n".join([json.dumps(head).encode(), self.extents.tobytes()])
         data = _MAGIC + b"\n" + zstandard.compress(body, 1)
         return self.key.seal(_PLACE, data) if self.key else data
+
+
+async def read_plain(objects: Objects, digest: str) -> Index:
+    return await asyncio.to_thread(decode, await objects.get(_layout.tree(digest)), digest)
 
 
 def decode(data: bytes | None, digest: str, key: Key | None = None) -> Index:

@@ -40,6 +40,11 @@ def compressed(data: memoryview) -> bytes | None:
     return frame if len(frame) < len(data) * _WORTHWHILE else None
 
 
+def same(found: bytes | None, data: bytes | memoryview) -> bool:
+    """`==` would compare a view byte by byte, which is slow."""
+    return found is not None and len(found) == len(data) and found.startswith(data)
+
+
 def scratch(size: int) -> memoryview:
     """The thread's own, until it next asks. Fresh memory for each chunk would cost more than the cipher."""
     if len(_codec.scratch) < size:
