@@ -146,7 +146,7 @@ class _Drain:
         def start() -> "LinkedOperation":
             if not self._to:
                 return self._api.checkpoint(job.address, NewCheckpoint(stop=True, dry_run=self._dry_run))
-            moves = dict.fromkeys(self._places(job), self._to)
+            moves = {self._node: self._to}
             return self._api.migrate(job.address, NewMigration(node_map=moves, dry_run=self._dry_run))
 
         return outcome(self._api, start, self._interrupts)
@@ -154,8 +154,11 @@ class _Drain:
     def _line(self, report: _Report) -> str:
         id = report.operation.id if report.operation else ""
         stays = "dry run: it would stay" if self._dry_run else "STAYS"
+        way_back = f"`ranksnap restore {id} --map {self._node}=NODE`"
+        if report.owner.startswith(("container:", "pod:")):
+            way_back = "`ranksnap run --restore` in a new container"
         said = {
-            "saved": f"saved and stopped. `ranksnap restore {id} --map {self._node}=NODE` brings it back.",
+            "saved": f"saved and stopped. {way_back} brings it back.",
             "moved": f"moved to {self._to} by {id}.",
             "checked": f"dry run: it could be {f'moved to {self._to}' if self._to else 'saved'}.",
             "ended": f"it left {self._node} by itself, and was not saved by this drain.",

@@ -9,6 +9,7 @@ import pytest
 from temporalio.client import Client
 
 from ranksnap.api.schemas import NewCheckpoint
+from ranksnap.cli.drain import _Drain
 from ranksnap.cli.patience import when_free
 from ranksnap.model.access import Scope
 from tests.exchange import api
@@ -55,6 +56,15 @@ def test_a_drain_names_each_job_that_stays_and_takes_no_misspelt_node_for_an_emp
     for arguments in ([f"{node}x"], [node, "--to", f"{node}x"]):
         missed = service.ranksnap("drain", *arguments, check=False)
         assert (missed.code, f"there is no node named {node}x" in missed.stderr) == (1, True)
+
+
+def test_a_drain_to_another_node_reports_on_pods_that_share_the_drained_one(service):
+    node = job = f"node-{secrets.token_hex(4)}"
+    service.record(f.joined(f"{node}/pod", job=job), f.joined(f"{node}/other", keeper="k2", job=job))
+    service.record(f.left(f"{node}/other", keeper="k2", job=job))
+    with service.client() as client:
+        report = _Drain(client, node, "spare", 60, dry_run=False)._clear(client.job(job))
+    assert (report.result, report.operation.state) == ("stays", "refused")
 
 
 async def outcome_in_temporal(lab, operation):
