@@ -14,6 +14,8 @@ from ranksnap.kubernetes.pods import NodeFolders
 from ranksnap.kubernetes.resources import Resource
 from ranksnap.kubernetes.webhook import MAX_REVIEW_BYTES, create_app
 from ranksnap.model.operation import Operation
+from ranksnap.node.linux import wire
+from tests.cluster import Cluster
 from tests.kubernetes.control_plane import INFRA
 from tests.kubernetes.pods import REFUSED, RUN, pod
 
@@ -77,3 +79,16 @@ def test_the_manual_begins_with_the_warm_start_in_ten_lines_and_shows_only_what_
     assert all(any(block in text for text in examples.values()) for block in shown)
     tests = "".join(file.read_text() for file in Path(__file__).parent.glob("*.py") if file != Path(__file__))
     assert [name for name in examples if f'"{name}"' not in tests] == []
+
+
+def test_a_pod_asks_the_next_agent_if_its_own_goes_away_before_the_job_has_started(tmp_path):
+    pod = Cluster(tmp_path, node_dir=tmp_path)
+    with wire.listen(tmp_path / "agent.sock", 0o600) as listener:
+        listener.settimeout(60)
+        with pod.spawn("run", "--job=team.train", "true", env={"KUBERNETES_SERVICE_HOST": "set"}) as run:
+            for answer in (None, wire.Failed(kind="error", error="the next agent has heard it")):
+                with listener.accept()[0] as connection:
+                    assert b"team.train" in wire.receive(connection).data
+                    if answer:
+                        wire.send_json(connection, answer)
+            assert "the next agent has heard it" in run.communicate()[1]
