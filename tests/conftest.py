@@ -20,7 +20,6 @@ from tests.cluster import BRIEF_READINGS, Cluster
 pytest.register_assert_rewrite("tests.lab.node_contract")
 os.environ["RANKSNAP_CONFIG"] = os.devnull  # the machine's own settings may name a cluster in production
 os.environ.pop("KUBERNETES_SERVICE_HOST", None)  # or, in a pod, `run` would wait for an agent that is gone
-os.environ.pop("KUBERNETES_SERVICE_HOST", None)  # the tests may run in a pod, but their jobs do not
 
 
 pytest_xdist_auto_num_workers = lanes.pytest_xdist_auto_num_workers
