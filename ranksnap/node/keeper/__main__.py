@@ -19,15 +19,18 @@ from ranksnap.node.keeper.deputy import Deputy
 from ranksnap.node.keeper.handle import Handle
 from ranksnap.node.keeper.keeper import Keeper
 from ranksnap.node.keeper.rehearsal import trial
-from ranksnap.node.linux import network_namespace, wire
+from ranksnap.node.linux import network_namespace, syscalls, wire
 from ranksnap.node.state.job_folder import JobFolder
 from ranksnap.node.state.keeper_protocol import Orders, RehearsalOrders
 
 log = logging.getLogger("keeper")
+_M_ARENA_MAX = -8
 
 
 def main() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", level=logging.INFO)
+    # Each step has a new thread, and glibc would keep libbpf's 12 MiB in a heap for each of those.
+    syscalls.call("mallopt", _M_ARENA_MAX, 1)
     orders = _fork_on_orders()
     if isinstance(orders, RehearsalOrders):
         trial.main(orders)
