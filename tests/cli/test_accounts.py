@@ -29,6 +29,7 @@ def users(lab):
                     user.ranksnap("kill", job["name"])
 
 
+@pytest.mark.full
 def test_each_user_does_all_to_their_own_job_and_nothing_to_the_others(lab, users):
     (alice, bob), train, admin = users, f"train-{secrets.token_hex(4)}", api(lab)
 
