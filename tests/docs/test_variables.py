@@ -5,7 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
-from ranksnap.cli import run, scheduler
+from ranksnap.cli import attendant, run, scheduler
 from ranksnap.node.agent import agent
 from ranksnap.node.init import spawn
 from ranksnap.node.job_files import temporary
@@ -49,6 +49,7 @@ def test_the_manual_lists_every_variable_that_a_job_gains_or_loses(lab, tmp_path
 
 
 def test_the_manual_lists_every_variable_that_is_read_from_a_job():
-    readers = (run.launch, scheduler, spawn, temporary, processes, rdma_switches, nccl_timers, own_files)
+    readers = (run.launch, attendant, scheduler, spawn, temporary, processes, own_files)
+    readers += (rdma_switches, nccl_timers)
     source = "".join(map(inspect.getsource, readers))
     assert set(re.findall(r'"([A-Z][A-Z_]{2,})"', source)) == listed("What ranksnap reads")
