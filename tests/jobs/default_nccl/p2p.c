@@ -13,6 +13,9 @@ void p2p_connect(void)
 	proxy_offer(INBOX, handle);
 	for (int peer = 0; peer < GPUS; peer++)
 		p2p_reconnect(peer);
+	/* A proxy that is asked for a later offer waits for it, and would keep this rank's inbox from the others. */
+	p2p_barrier();
+	CU(cuStreamSynchronize, NULL);
 }
 
 /* NCCL connects to a peer when it first needs to, which may be long after a restore. */
