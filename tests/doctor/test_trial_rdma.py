@@ -3,7 +3,7 @@
 import pytest
 
 from ranksnap.lab.guest_image import TOOLS
-from tests.doctor.trials import ALL_PASSED, ALWAYS, NOT_TRIED, SMALL, trial
+from tests.doctor.trials import ALL_PASSED, ALWAYS, NOT_TRIED, ON_ONE_NODE, SMALL, trial
 from tests.fakes.gpu import GPUS, FakeGpu
 
 pytestmark = [pytest.mark.full, pytest.mark.alone, pytest.mark.timeout(1500)]
@@ -37,7 +37,8 @@ def test_it_passes_over_rdma(rdma_lab, tmp_path):
     assert running.is_cleaned_up()
 
 
-def test_gpu_memory_that_the_nic_has_is_swapped_and_a_spoilt_message_in_it_is_named(new_cluster, tmp_path):
+def test_gpu_memory_that_the_nic_has_is_restored_and_a_spoilt_message_in_it_is_named(new_cluster, tmp_path):
+    """The swap is refused: the fake's memory is files, which `migrate` looks for on the other guest."""
     lab = new_cluster(lease_seconds=180, gpu_lock_seconds=180, drain_seconds=180).up("--nodes", 2, "--rdma")
     for node, gpus in (("n1", GPUS[:2]), ("n2", GPUS[2:4])):
         (fake := FakeGpu(lab.share / node)).install(gpus=gpus)
@@ -46,9 +47,12 @@ def test_gpu_memory_that_the_nic_has_is_swapped_and_a_spoilt_message_in_it_is_na
         running.await_line("checkpointing")
         lab.exec("n2", "python3", "-Sc", SPOIL)
         assert running.finish().code == 1
-    spoilt = "RDMA rxe0, GPU 1 by peermem"
-    assert [check for check, row in running.rows.items() if row["causes"]] == [spoilt]
+    job, spoilt = "the job runs", "RDMA rxe0, GPU 1 by peermem"
+    assert [check for check, row in running.rows.items() if row["causes"]] == [job, spoilt]
+    assert running.results[job] == ALL_PASSED | {"swap": "failed"}
+    [refusal] = running.rows[job]["causes"]
+    assert all(f"{DRIVER}/memory/" in line for line in refusal.splitlines())
     assert all(": byte 7 of message " in cause for cause in running.rows[spoilt]["causes"])
-    sound = (*ALWAYS, *OVER_RDMA, "GPU 0 memory", "GPU 1 memory", "RDMA rxe0, GPU 0 by peermem")
-    assert {check: running.results[check] for check in sound} == dict.fromkeys(sound, ALL_PASSED)
+    sound = (*ALWAYS[1:], *OVER_RDMA, "GPU 0 memory", "GPU 1 memory", "RDMA rxe0, GPU 0 by peermem")
+    assert {check: running.results[check] for check in sound} == dict.fromkeys(sound, ON_ONE_NODE)
     assert running.results["RDMA rxe0, GPU 0 by dma-buf"] == NOT_TRIED

@@ -1,4 +1,7 @@
-"""Messages over RDMA. One goes out as a write with its number as immediate data, and returns as a send."""
+"""Messages over RDMA. One goes out as a write with its number as immediate data, and returns as a send.
+
+In GPU memory it returns as a write too, as NCCL's do, since a receive that is posted there cannot be carried.
+"""
 
 import ctypes
 import itertools
@@ -53,6 +56,7 @@ class End(QueuePair):
     def __init__(self, device: RdmaDevice, buffer: Buffer, *, dma_buf: bool) -> None:
         super().__init__(device.name, device.port, device.gid_index)
         self.buffer = buffer
+        self.takes_sends = not isinstance(buffer, GpuBuffer)
         self._own = self._register(dma_buf).contents
         self._operations = operations = self._context.contents.ops
         after_post_send = abi.ibv_context_ops.post_send.offset + ctypes.sizeof(c_void_p)
@@ -114,7 +118,7 @@ class End(QueuePair):
 
     def _expect(self) -> None:
         part = abi.ibv_sge(addr=self.inbox.address, length=MESSAGE, lkey=self._own.lkey)
-        request = _Receive(wr_id=_RECEIVED, sg_list=addressof(part), num_sge=1)
+        request = _Receive(wr_id=_RECEIVED, sg_list=addressof(part), num_sge=int(self.takes_sends))
         self._check("post_recv", self._post_recv(self._qp, byref(request), byref(c_void_p())))
 
     def _poll(self, spin: bool) -> None:
@@ -163,5 +167,5 @@ class RdmaLink(Echoed):
 def echo(end: End, messages: int | None) -> None:
     for number in itertools.islice(itertools.count(), messages):
         end.await_message(number)
-        end.post(_SEND_WITH_IMMEDIATE, _INBOX, MESSAGE, number)
+        end.post(_SEND_WITH_IMMEDIATE if end.takes_sends else _WRITE_WITH_IMMEDIATE, _INBOX, MESSAGE, number)
     end.await_sent()
