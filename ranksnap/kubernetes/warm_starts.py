@@ -22,6 +22,7 @@ from ranksnap.model.errors import BadUsage, NotFound, RanksnapError
 from ranksnap.model.job import Job
 from ranksnap.model.names import qualified
 from ranksnap.model.operation import Operation
+from ranksnap.model.pod import user_of
 from ranksnap.model.warm import Warm
 
 log = logging.getLogger(__name__)
@@ -75,7 +76,7 @@ class _Pod:
 
     @property
     def job(self) -> str:
-        return qualified(job_name(self.namespace, self.name), f"pod:{self.namespace}")
+        return qualified(job_name(self.namespace, self.name), user_of(self.namespace))
 
 
 def _is_ours(variable: dict[str, Any]) -> bool:

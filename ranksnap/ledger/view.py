@@ -39,6 +39,7 @@ from ranksnap.model.events import Event
 from ranksnap.model.job import Job
 from ranksnap.model.names import short
 from ranksnap.model.operation import Operation
+from ranksnap.model.pod import user_of
 from ranksnap.model.retention import JobPolicy, StoredCheckpoint
 from ranksnap.model.usage import Use
 
@@ -229,7 +230,7 @@ class View:
         if scope.owner:
             conditions.append(user == scope.owner)
         if scope.namespace:
-            conditions.append((user == f"pod:{scope.namespace}") | user.startswith("container:"))
+            conditions.append((user == user_of(scope.namespace)) | user.startswith("container:"))
         return and_(true(), *conditions)
 
     def _jobs(self) -> _Condition:
