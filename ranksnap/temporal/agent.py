@@ -17,6 +17,7 @@ from ranksnap.model.names import check_name
 from ranksnap.model.queues import node_queue
 from ranksnap.node.agent import warm
 from ranksnap.node.agent.agent import Agent
+from ranksnap.node.agent.door import Door
 from ranksnap.node.state.image import Image
 from ranksnap.node.state.job_folder import JobFolder
 from ranksnap.settings import Settings
@@ -33,14 +34,15 @@ async def serve(settings: Settings) -> None:
     check_name(settings.node, "node name")
     store = Store(settings.store, settings.encryption_keys, warm.cache(settings))
     client = await connect(settings, store)
-    agent = Agent(settings, TemporalUplink(client, store))
+    agent = Agent(settings, uplink := TemporalUplink(client, store))
+    door = Door(settings, uplink, agent)
 
     def worker(connected: Client) -> Worker:
         return node_worker(connected, settings, store, agent, Renewals(client))
 
-    with agent.listening() as listener:
+    with door.listening() as listener:
         await asyncio.gather(
-            agent.serve(listener),
+            door.serve(listener),
             keep_working(settings, store, worker),
             _tidy(client, settings),
             warm.keep_tidy(settings, store),

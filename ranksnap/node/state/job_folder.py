@@ -11,6 +11,8 @@ from ranksnap.model.attempt import Attempt
 from ranksnap.model.events import NewEvent, NodeLeft
 from ranksnap.model.job import Departure
 from ranksnap.model.manifest import Tree
+from ranksnap.model.names import short
+from ranksnap.model.pod import inherits
 from ranksnap.model.record import Record
 
 KEPT_DAYS = 30
@@ -27,6 +29,10 @@ class Stay(Record):
     index: int | None = None
     family: str | None = None
     """For a replica: the job that it descends from."""
+
+    def is_of(self, job: str, user: str) -> bool:
+        """Whether that user means it by that name."""
+        return short(self.job) == job and inherits(user, self.user, job)
 
 
 class JobFolder:
