@@ -114,7 +114,10 @@ class Metrics:
         total("checkpoints", "", "Checkpoints that exist", lambda o: o.checkpoints)
         total("checkpoints.size", "By", "Their images, before sharing", lambda o: o.checkpoint_bytes)
         per_job(
-            "unsaved", "s", "Since its start, restore or newest checkpoint", lambda j: _age(j.unsaved_since)
+            "unsaved",
+            "s",
+            "Since its start, restore or newest checkpoint",
+            lambda j: _age(j.unsaved_since) if j.unsaved_since else None,
         )
         per_job("locked_gpus", "", "GPUs that an operation holds", lambda j: j.gpus_locked)
         per_job("gpu_lock", "s", "The age of the oldest such lock, or 0", lambda j: _age(j.gpus_locked_since))

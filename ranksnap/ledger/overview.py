@@ -3,11 +3,12 @@
 from sqlalchemy import text
 
 LIVE_JOBS = text("""
-    SELECT jobs.job AS name, d.state, saved.time AS unsaved_since, held.since AS gpus_locked_since,
+    SELECT jobs.job AS name, d.state, held.since AS gpus_locked_since,
+           CASE WHEN d.members #>> '{0,warm}' IS NULL THEN saved.time END AS unsaved_since,
            coalesce(held.gpus, 0) AS gpus_locked,
            (measured.bandwidth ->> 'ratio')::float8 AS bandwidth_ratio,
            coalesce(measured.bandwidth ->> 'verdict', 'unmeasured') AS bandwidth_verdict
-    FROM jobs CROSS JOIN jsonb_to_record(document::jsonb) AS d (state text)
+    FROM jobs CROSS JOIN jsonb_to_record(document::jsonb) AS d (state text, members jsonb)
     CROSS JOIN LATERAL (
         SELECT time FROM events
         WHERE stream = jobs.job COLLATE "default"

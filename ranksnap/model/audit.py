@@ -82,8 +82,8 @@ class Rebuilt(Record):
 class LiveJob(Record):
     name: str
     state: str
-    unsaved_since: datetime
-    """Its start, its last restore or its newest checkpoint, whichever is latest."""
+    unsaved_since: datetime | None
+    """The latest of its start, restore and newest checkpoint. None for a pod with warm starts."""
     gpus_locked: int
     gpus_locked_since: datetime | None
     bandwidth_ratio: float | None

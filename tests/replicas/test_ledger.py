@@ -114,3 +114,12 @@ async def test_a_key_gets_one_checkpoint_however_many_ask_and_another_once_that_
     assert not await ask(4, "a") and not await ledger.warm.checkpoint("2" * 32)
     await ledger.remove_checkpoint(f.removed(number, job=job))
     assert await ask(5, "a")
+
+
+async def test_a_pod_with_warm_starts_never_counts_as_unsaved(ledger):
+    key = Warm(workload="Job/a", revision="0" * 32, key="1" * 32, container="c")
+    for job, warm in (("serve", key), ("train", None)):
+        member = Member(node="n1", keeper=job, warm=warm)
+        await ledger.append([f.event(ev.NodeJoined(member=member, size=1, program="python"), job=job)])
+    unsaved = {job.name: bool(job.unsaved_since) for job in (await ledger.audit.overview()).jobs}
+    assert unsaved == {"serve": False, "train": True}
