@@ -10,6 +10,7 @@ from ranksnap.api.schemas import NewImport, StagedImport
 from ranksnap.model.errors import NotFound, Refused, StepError
 from ranksnap.model.ids import OperationId, new_operation_id
 from ranksnap.model.imports import Import, fault_of, given_to
+from ranksnap.model.pod import POD
 from ranksnap.model.retention import StoredCheckpoint
 from ranksnap.storage import exchange
 
@@ -20,7 +21,8 @@ router = APIRouter(prefix="/v1")
 async def begin_import(_: Admin, backend: Served, body: NewImport) -> Import:
     """Gives the new checkpoint's id. It refuses what it can before the bytes are moved."""
     job = await backend.ledger.names.of(body.name, body.owner)
-    if body.owner.startswith("pod:") and not body.name.startswith(prefix := f"{body.owner[4:]}."):
+    prefix = f"{body.owner.removeprefix(POD)}."
+    if body.owner.startswith(POD) and not body.name.startswith(prefix):
         raise Refused(f"the name of a job of {body.owner} begins with {prefix}. Give it one with --as.")
     with suppress(NotFound):
         if (await backend.ledger.job(job)).live:

@@ -11,6 +11,7 @@ from ranksnap.cli.session import session
 from ranksnap.model.errors import BadUsage, InDoubt, NotFound, RanksnapError, Refused
 from ranksnap.model.names import check_name
 from ranksnap.model.places import machine_of
+from ranksnap.model.pod import CONTAINER, POD
 
 if TYPE_CHECKING:
     from ranksnap.api.client import Client
@@ -155,7 +156,7 @@ class _Drain:
         id = report.operation.id if report.operation else ""
         stays = "dry run: it would stay" if self._dry_run else "STAYS"
         way_back = f"`ranksnap restore {id} --map {self._node}=NODE`"
-        if report.owner.startswith(("container:", "pod:")):
+        if report.owner.startswith((CONTAINER, POD)):
             way_back = "`ranksnap run --restore` in a new container"
         said = {
             "saved": f"saved and stopped. {way_back} brings it back.",

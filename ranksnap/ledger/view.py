@@ -39,7 +39,7 @@ from ranksnap.model.events import Event
 from ranksnap.model.job import Job
 from ranksnap.model.names import short
 from ranksnap.model.operation import Operation
-from ranksnap.model.pod import user_of
+from ranksnap.model.pod import CONTAINER, user_of
 from ranksnap.model.retention import JobPolicy, StoredCheckpoint
 from ranksnap.model.usage import Use
 
@@ -230,7 +230,7 @@ class View:
         if scope.owner:
             conditions.append(user == scope.owner)
         if scope.namespace:
-            conditions.append((user == user_of(scope.namespace)) | user.startswith("container:"))
+            conditions.append((user == user_of(scope.namespace)) | user.startswith(CONTAINER))
         return and_(true(), *conditions)
 
     def _jobs(self) -> _Condition:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import Field
 
 from ranksnap.model import names
+from ranksnap.model.pod import CONTAINER, user_of
 from ranksnap.model.record import Record
 
 Role = Literal["reader", "operator", "admin"]
@@ -50,9 +51,9 @@ class Scope(Record):
     def covers(self, job: str, owner: str) -> bool:
         """`ledger/view.py` says the same in SQL."""
         # Any user of a node can give a job a name that looks like a pod's.
-        of_pods = owner == f"pod:{self.namespace}" or owner.startswith("container:")
+        of_pods = not self.namespace or owner == user_of(self.namespace) or owner.startswith(CONTAINER)
         named = all(names.short(job).startswith(prefix) for prefix in self.prefixes)
-        return named and self.owner in (None, owner) and (of_pods or not self.namespace)
+        return named and self.owner in (None, owner) and of_pods
 
     def includes(self, other: "Scope") -> bool:
         """Whether it reaches all that the other does, and for as long."""

@@ -4,7 +4,8 @@ from pydantic import Field
 
 from ranksnap.model.record import Record
 
-_POD, _CONTAINER = "pod:", "container:"
+POD, CONTAINER = "pod:", "container:"
+"""How an owner's name begins: before a verified pod's namespace, and before any other container's uid."""
 
 
 class PodUse(Record):
@@ -41,7 +42,7 @@ class Pod(Record):
 
 
 def user_of(namespace: str) -> str:
-    return _POD + namespace
+    return POD + namespace
 
 
 def inherits(user: str, owner: str, job: str) -> bool:
@@ -49,6 +50,6 @@ def inherits(user: str, owner: str, job: str) -> bool:
 
     Before nodes verified pods, a pod's job belonged to `container:UID`, and only its name told its namespace.
     """
-    if user.startswith(_POD) and owner.startswith(_CONTAINER):
-        return job.startswith(f"{user.removeprefix(_POD)}.")
+    if user.startswith(POD) and owner.startswith(CONTAINER):
+        return job.startswith(f"{user.removeprefix(POD)}.")
     return user == owner

@@ -5,6 +5,7 @@ import time
 
 from ranksnap.model.access import TICKET_PREFIX, TICKET_SECONDS, Visitor, secret_digest
 from ranksnap.model.errors import Refused
+from ranksnap.model.pod import CONTAINER
 from ranksnap.node.agent.uplink import Uplink
 from ranksnap.node.linux.caller import Caller
 
@@ -19,7 +20,7 @@ class Tickets:
 
     async def secret_for(self, caller: Caller, refused: str) -> str:
         """Each is a workflow, so a recent one is given again, unless it is the one that a server refused."""
-        if caller.user.startswith("container:"):
+        if caller.user.startswith(CONTAINER):
             # Any user can make a container of their own number, and so pass for every other that has it.
             raise Refused(f"all containers of user {caller.uid} look alike, so none gets a ticket.")
         groups = None if caller.is_root else tuple(sorted({caller.gid, *caller.groups}))

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ranksnap.model.errors import Refused
-from ranksnap.model.pod import Pod
+from ranksnap.model.pod import CONTAINER, Pod
 from ranksnap.model.record import Record
 from ranksnap.node.linux import cgroups
 from ranksnap.node.linux.processes import ends_within, read, read_status, stat_fields
@@ -72,7 +72,7 @@ class Caller(Record):
         if self.pod:
             return self.pod.user
         if self.container:
-            return f"container:{self.uid}"
+            return f"{CONTAINER}{self.uid}"
         try:
             return pwd.getpwuid(self.uid).pw_name
         except KeyError:
