@@ -2,6 +2,8 @@
 
 from datetime import UTC, datetime
 
+import pytest
+from temporalio.exceptions import ApplicationError
 from temporalio.testing import ActivityEnvironment
 
 from ranksnap.activities.server import Server
@@ -9,6 +11,7 @@ from ranksnap.model import events as ev
 from ranksnap.model.job import Member
 from ranksnap.model.recovery import RecoveryOrder, Roll
 from ranksnap.model.replica import Pattern
+from ranksnap.model.retention import Policy
 from ranksnap.model.triggers import Arrival
 from ranksnap.recovery.guard import Guard
 from ranksnap.settings import Settings
@@ -109,3 +112,27 @@ class Site:
                 return {call.node: Roll() for call in asked} | rolls
 
         return WithoutNodes(self.settings, self.ledger, self.store, self.temporal, self.guard)
+
+
+def full(*cases):
+    return [pytest.param(*case, marks=pytest.mark.full) for case in cases]
+
+
+def held():
+    return pytest.raises(ApplicationError, match="ranksnap recover")
+
+
+async def a_days_work(site):
+    """Returns a backup from after the first checkpoint. Two others are left, and the job is stopped."""
+    await site.start()
+    first = await site.save(1)
+    backup = await site.backup()
+    await site.ledger.retention.pin(await site.save(2), "best", "ada")
+    await site.ledger.retention.set("train", Policy(keep_last=5), "ada")
+    await site.ledger.remove_checkpoint(
+        ev.NewEvent.now("train", ev.CheckpointRemoved(checkpoint=first.id), "ada")
+    )
+    await site.store.drop(first.id)
+    await site.save(3)
+    await site.stop()
+    return backup

@@ -4,10 +4,7 @@ import pytest
 
 from ranksnap.model.errors import Refused
 from ranksnap.storage import Store, key_file
-from tests.recovery.site import KEY
-from tests.recovery.test_recovery import a_days_work, site
-
-__all__ = ["site"]
+from tests.recovery.site import KEY, a_days_work
 
 
 async def test_the_logs_copy_is_sealed_and_comes_back_after_a_rotation_but_only_with_the_key(site, tmp_path):
