@@ -7,11 +7,13 @@ import pytest
 
 from tests.ledger import facts as f
 
-# A job's logs take 15 s to fail, since its node never answers.
+# A job's logs take 15 s to fail, since its node never answers. Those waits alone take some ten minutes.
 EFFORT = ("--max-examples=25", "--phases=coverage,fuzzing", "--request-timeout=60")
 
 
 @pytest.mark.full
+@pytest.mark.long
+@pytest.mark.timeout(1800)
 def test_schemathesis_finds_no_server_error(service, tmp_path):
     service.record(f.joined("n1", 1), *f.checkpointed(1), f.left("n1"))
     api, token = service.endpoints.api, service.endpoints.token
