@@ -5,12 +5,16 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 
+import psutil
 import pytest
 
 from ranksnap.model.rdma import RdmaDevice
 from ranksnap.node.agent.bandwidth import _probe, open_probe, run_both_ways, run_probe
+from ranksnap.node.linux.processes import read
 from ranksnap.node.probe import verbs_abi
+from tests.cluster import wait_until
 
 AGENT = """
 import asyncio, sys
@@ -38,6 +42,19 @@ async def test_a_server_serves_one_probe_and_only_with_its_token():
 async def test_both_directions_are_probed_with_what_else_the_link_carried():
     for way in await run_both_ways(await open_probe("127.0.0.1", ()), "127.0.0.1", (), 0.1):
         assert len(way.others) == len(way.rates) > 1 and min(way.rates) > 0
+
+
+@pytest.mark.root
+async def test_the_probes_of_many_jobs_neither_outrank_the_agent_nor_take_its_share():
+    wait_until(lambda: "(_serve)" not in str(threading.enumerate()), "the servers of earlier tests to go")
+    addresses = [await open_probe("127.0.0.1", ()) for _ in range(4)]
+    # A server that turns a stranger away has had its order, which comes after its priority.
+    for address in addresses:
+        await run_probe(address.replace(token="0" * len(address.token)), (), 0.1)
+    ends = [child for child in psutil.Process().children() if b"node.probe" in read(child.pid, "cmdline")]
+    priorities, sessions = [end.nice() for end in ends], {os.getsid(end.pid) for end in ends}
+    assert [bool((await run_probe(address, (), 0.1)).rates) for address in addresses] == [True] * 4
+    assert sorted(priorities) == [-20, -20, os.nice(0), os.nice(0)] and len(sessions - {os.getsid(0)}) == 4
 
 
 async def test_the_server_of_an_earlier_release_is_not_asked_for_the_way_back():

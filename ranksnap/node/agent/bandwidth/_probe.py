@@ -11,8 +11,8 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from subprocess import PIPE
 from typing import TypeVar
 
@@ -24,6 +24,8 @@ from ranksnap.node.linux import network_namespace
 T = TypeVar("T")
 
 _FIRST_IN_LINE = -20
+_places_in_front = threading.Semaphore(2)
+"""A node has both ends of one job's probes. The ends of many jobs would starve the agent, and its leases."""
 _DEADLINE_SECONDS = 45.0
 """Less than the step's, so that the job's other figures are still reported."""
 
@@ -119,17 +121,36 @@ def _run_end(
     device = (devices[0].name, devices[0].port, devices[0].gid_index) if devices else None
     order = json.dumps([server.host, server.port, server.token, server.transport, device, seconds, *listener])
     command = [sys.executable, "-Pm", "ranksnap.node.probe", *options]
-    end = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, pass_fds=listener, errors="replace")
-    # Ranks that spin on every core would otherwise make it time the scheduler, and not the link.
-    # Not for RDMA: it would hold up Soft-RoCE's kernel threads, on which the job's connections depend.
-    if server.transport == "tcp":
-        with suppress(OSError):
-            os.setpriority(os.PRIO_PROCESS, end.pid, _FIRST_IN_LINE)
+    # Where the kernel schedules each session as one, this keeps it from taking the agent's share.
+    end = subprocess.Popen(
+        command,
+        stdin=PIPE,
+        stdout=PIPE,
+        stderr=PIPE,
+        pass_fds=listener,
+        errors="replace",
+        start_new_session=True,
+    )
     try:
-        output, errors = end.communicate(order, _DEADLINE_SECONDS)
+        with _ahead_of_ranks(end.pid, server.transport):
+            output, errors = end.communicate(order, _DEADLINE_SECONDS)
     except subprocess.TimeoutExpired:
         end.kill()  # and not waited for, since a driver can hold it for good
         raise TimeoutError("timed out") from None
     if end.returncode:
         raise OSError(errors.strip().rpartition("\n")[2] or f"the probe ended with status {end.returncode}")
     return output
+
+
+@contextmanager
+def _ahead_of_ranks(pid: int, transport: Transport) -> Iterator[None]:
+    """Ranks that spin on every core would otherwise make it time the scheduler, and not the link.
+
+    Not for RDMA: it would hold up Soft-RoCE's kernel threads, on which the job's connections depend.
+    """
+    with ExitStack() as stack:
+        if transport == "tcp" and _places_in_front.acquire(blocking=False):
+            stack.callback(_places_in_front.release)
+            with suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, pid, _FIRST_IN_LINE)
+        yield
