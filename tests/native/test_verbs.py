@@ -68,11 +68,6 @@ def test_every_export_of_libibverbs_that_takes_an_object_is_wrapped(library):
     assert {name for name in public - wrapped if not _NEEDS_NO_WRAPPER.fullmatch(name)} == set()
 
 
-def test_it_needs_nothing_newer_than_glibc_2_35(library):
-    versions = re.findall(r"@GLIBC_2\.(\d+)", " ".join(_symbols(library, "--undefined-only")))
-    assert max(map(int, versions)) <= 35
-
-
 def test_it_is_inert_in_a_process_that_uses_no_verbs(library, tmp_path):
     code = "print(len(os.listdir('/proc/self/task')), 'libibverbs' in open('/proc/self/maps').read())"
     assert _python(library, code, RANKSNAP_CONTROL=tmp_path) == "1 False\n"

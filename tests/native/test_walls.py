@@ -125,6 +125,13 @@ def test_a_library_exports_its_list_and_names_no_version(tools, part):
     assert sorted(symbols("--dynamic", "--defined-only", library)) == sorted(exports(part))
 
 
+@pytest.mark.parametrize("part", [part for part in LIBRARIES if not part.endswith("_plugin")])
+def test_a_preloaded_library_needs_nothing_newer_than_glibc_2_35_wherever_it_is_built(tools, part):
+    needed = " ".join(symbols("--dynamic", "--undefined-only", tools / f"preload/libranksnap_{part}.so"))
+    assert max(map(int, re.findall(r"@GLIBC_2\.(\d+)", needed))) <= 35
+    assert not re.findall(r"\w*(?:scanf|strtou?(?:ll?|[iu]max))@", needed), "built on 2.38, these need 2.38"
+
+
 def test_a_listed_name_that_is_missing_fails_the_link(tmp_path):
     made = make("gpu_staging", tmp_path, "EXPORTS=pthread_create misspelt")
     assert made.returncode != 0

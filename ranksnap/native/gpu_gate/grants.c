@@ -1,6 +1,7 @@
 #include "grants.h"
 
 #include <ctype.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -44,20 +45,30 @@ static bool begins(const char *uuid, const char *word)
 	return !strncasecmp(uuid, word, strlen(word));
 }
 
+/* The digits that the text begins with, as the driver reads an index. See control.h for why not strtoul. */
+static int leading_number(const char *text)
+{
+	int number = 0;
+
+	for (; isdigit((unsigned char)*text) && number < INT_MAX / 10; text++)
+		number = number * 10 + (*text - '0');
+	return number;
+}
+
 /* A number stays a number, since programs parse the list themselves. */
 static const char *translate_word(const struct grant *grant, const char *word)
 {
 	const bool is_number = isdigit((unsigned char)*word);
-	const unsigned long number = strtoul(word, NULL, 10);
+	const int number = leading_number(word);
 
 	if (!is_number && strncmp(word, "GPU-", 4))
 		return word;
 	for (const struct gpu *gpu = grant->gpus; gpu < grant->gpus + grant->count; gpu++)
-		if (gpu->number && (is_number ? number == (size_t)(gpu - grant->gpus) : begins(gpu->old, word)))
+		if (gpu->number && (is_number ? number == gpu - grant->gpus : begins(gpu->old, word)))
 			return is_number ? gpu->number : gpu->new;
 	/* The job may have learnt it since, as from nvidia-smi. */
 	for (const struct gpu *gpu = grant->gpus; gpu < grant->gpus + grant->count; gpu++)
-		if (gpu->number && (is_number ? number == strtoul(gpu->number, NULL, 10) : begins(gpu->new, word)))
+		if (gpu->number && (is_number ? number == leading_number(gpu->number) : begins(gpu->new, word)))
 			return word;
 	return NO_GPU;
 }
@@ -98,20 +109,20 @@ static const char *variable(const char *name)
 static int catch_up(char **list)
 {
 	char *const text = identity_file("grants"), *cursor = text;
-	const int seen = text ? atoi(variable(RESTORES) ?: "0") : 0;
+	const int seen = text ? leading_number(variable(RESTORES) ?: "0") : 0;
 	struct grant grant;
 	int restores = 0;
 
 	for (char *line; (line = control_line(&cursor)); restores++) {
 		if (restores == seen)
 			*list = variable(VISIBLE) ? enough(strdup(variable(VISIBLE))) : NULL;
-		if (restores >= seen && seen >= 0) {
+		if (restores >= seen) {
 			take_grant(line, &grant);
 			*list = translate(&grant, *list);
 		}
 	}
 	free(text);
-	return restores > seen && seen >= 0 ? restores : 0;
+	return restores > seen ? restores : 0;
 }
 
 /* The process's own variable stays as it is: the rest of its memory has the old numbers too. */

@@ -14,6 +14,7 @@
 #include <string.h>
 #include <sys/ioctl.h>
 
+#include "control.h"
 #include "loaded.h"
 
 /* Not from the environment, which a program may have cleared. */
@@ -21,7 +22,7 @@
 
 static void show(FILE *table, struct sockaddr *address)
 {
-	char line[128], known[INET6_ADDRSTRLEN], real[INET6_ADDRSTRLEN];
+	char line[128];
 	struct in6_addr parsed;
 
 	if (!address || (address->sa_family != AF_INET && address->sa_family != AF_INET6))
@@ -32,7 +33,10 @@ static void show(FILE *table, struct sockaddr *address)
 
 	rewind(table);
 	while (fgets(line, sizeof(line), table)) {
-		if (sscanf(line, "own %45s %45s", known, real) == 2 && inet_pton(family, real, &parsed) == 1 &&
+		char *rest = line, *words = control_line(&rest);
+		const char *kind = control_word(&words), *known = control_word(&words), *real = control_word(&words);
+
+		if (real && !strcmp(kind, "own") && inet_pton(family, real, &parsed) == 1 &&
 		    !memcmp(&parsed, ip, family == AF_INET ? sizeof(struct in_addr) : sizeof(parsed))) {
 			inet_pton(family, known, ip);
 			return;
