@@ -126,7 +126,7 @@ def booting(root):
     """The command. The machine shares this one's network, and may do all that CRIU needs."""
     apt.install(["libseccomp2", "libkmod2", "libapparmor1", "libip4tc2"], print)
     systemd = unpacked("systemd-container", "libsystemd-shared")
-    variables = [f"LD_LIBRARY_PATH={next(systemd.glob('usr/lib/*/systemd'))}"]
+    variables = [f"LD_LIBRARY_PATH={next(systemd.glob('usr/lib/*-gnu/systemd'))}"]
     variables += ["SYSTEMD_SECCOMP=0", "SYSTEMD_NSPAWN_UNIFIED_HIERARCHY=1"]
     options = ["--boot", "--register=no", "--keep-unit", "--capability=all", "--machine=head"]
     return ["unshare", "--mount", "env", *variables, systemd / "usr/bin/systemd-nspawn", *options, "-D", root]

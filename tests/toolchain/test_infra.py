@@ -66,7 +66,7 @@ def test_systemd_accepts_the_units_and_ranksnap_their_settings(tmp_path):
     for unit in INFRA.glob("systemd/*.service"):
         (tmp_path / unit.name).write_text(unit.read_text().replace("/opt/ranksnap/bin/ranksnap", "/bin/true"))
     env = {
-        "LD_LIBRARY_PATH": str(next(systemd.glob("usr/lib/*/systemd"))),
+        "LD_LIBRARY_PATH": str(next(systemd.glob("usr/lib/*-gnu/systemd"))),
         "SYSTEMD_UNIT_PATH": f"{tmp_path}:{next(systemd.rglob('sysinit.target')).parent}",
     }
     verify = [systemd / "usr/bin/systemd-analyze", "verify", *tmp_path.glob("*.service")]
