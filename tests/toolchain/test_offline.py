@@ -31,7 +31,7 @@ SESSION = """
 cd /srv
 ls /sys/class/net > interfaces
 for program in python3 gcc criu temporal postgres; do command -v $program || true; done > found
-tar -xf ranksnap.tar -C /opt
+tar -xf ranksnap.tar.gz -C /opt
 export PATH=/opt/ranksnap/bin:$PATH
 trap 'ranksnap down' EXIT
 ranksnap up
@@ -64,7 +64,7 @@ def test_it_installs_and_saves_and_restores_a_job_in_a_fresh_debian_with_no_netw
     try:
         for name, text in {"first": "not NVIDIA's", "later": "nor this", "count": JOB, "steps": ""}.items():
             (root / "srv" / name).write_text(text)
-        archive, binary = root / "srv/ranksnap.tar", root / "srv/first"
+        archive, binary = root / "srv/ranksnap.tar.gz", root / "srv/first"
         stand_in = ["--cuda-checkpoint", binary, "--cuda-checkpoint-sha256", run("sha256sum", binary)[:64]]
         made = Cluster(tmp_path / "home").ranksnap("setup", "--offline", archive, *stand_in, "--json").json
         with archive.open("rb") as file:
