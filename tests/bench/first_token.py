@@ -1,4 +1,7 @@
-"""The time to a compiled language model's first token: from a cold start, and in two replicas of it."""
+"""The time to a compiled language model's first token: from a cold start, and in two replicas of it.
+
+It is saved twice: as it is, and once PyTorch's idle compile workers have been ended.
+"""
 
 import sys
 import tempfile
@@ -11,13 +14,21 @@ from tests.gpu.language_model import Serving
 from tests.stacks import installed
 
 
+def slower_of_two(serving, tokens):
+    serving.save()
+    replicas = [serving.start_replica() for _ in range(2)]
+    assert all(theirs == tokens for _, theirs, _ in replicas)
+    return max(seconds for seconds, _, _ in replicas)
+
+
 def once(cluster, folder, python, device):
     with Serving(cluster, folder, python, device) as serving:
         cold, tokens = serving.start_cold()
-        serving.save()
-        replicas = [serving.start_replica() for _ in range(2)]
-    assert all(theirs == tokens for _, theirs, _ in replicas)
-    return {"cold": cold, "first replica": replicas[0][0], "second replica": replicas[1][0]}
+        seconds = {"cold": cold, "as it is": slower_of_two(serving, tokens)}
+        serving.end_compile_workers()
+        seconds["without compile workers"] = slower_of_two(serving, tokens)
+    print(seconds, file=sys.stderr, flush=True)
+    return seconds
 
 
 def measure(repeats):
@@ -31,5 +42,5 @@ def measure(repeats):
         finally:
             cluster.ranksnap("down")
     seconds = {name: round(median(run[name] for run in runs), 2) for name in runs[0]}
-    slower = max(seconds["first replica"], seconds["second replica"])
-    return {"device": device, "seconds": seconds, "times sooner": round(seconds["cold"] / slower, 1)}
+    sooner = {name: round(seconds["cold"] / seconds[name], 1) for name in seconds if name != "cold"}
+    return {"device": device, "seconds": seconds, "times sooner": sooner}

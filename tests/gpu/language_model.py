@@ -42,6 +42,9 @@ class Serving(ExitStack):
     def save(self):
         self._cluster.ranksnap("checkpoint", self._name)
 
+    def end_compile_workers(self):
+        list(_lines(self.port, "/lean"))
+
     def start_replica(self):
         """As `start_cold`, and its port."""
         name, port = f"{self._name}-{secrets.token_hex(2)}", _free_port()

@@ -1,8 +1,9 @@
 """language_model.py PORT DEVICE: a compiled language model with random weights, behind HTTP.
 
 `GET /?prompt=1,2,3&count=8` answers with a line of JSON for each token, as it comes. `GET /state` tells how
-many requests this process has served, and how many graphs it has compiled. On `cuda` it replays CUDA graphs.
-The weights are not seeded, so only a copy of this very process gives its tokens.
+many requests this process has served, and how many graphs it has compiled. `GET /lean` ends PyTorch's idle
+compile workers. On `cuda` it replays CUDA graphs. The weights are not seeded, so only a copy of this very
+process gives its tokens.
 """
 
 import json
@@ -41,7 +42,8 @@ class Model(nn.Module):
         self.head = nn.Linear(WIDTH, WORDS)
 
     def forward(self, window):
-        return self.head(self.blocks(self.words(window) + self.places)[:, -1]).argmax()
+        scores = self.head(self.blocks(self.words(window) + self.places)[:, -1])
+        return scores.scatter(1, window, -torch.inf).argmax()  # or random weights may repeat one token
 
 
 with torch.device(DEVICE):
@@ -68,6 +70,10 @@ class Handler(BaseHTTPRequestHandler):
         if url.path == "/state":
             skipped = counters["inductor"]["cudagraph_skips"]
             lines = [{"served": served, "graphs": counters["stats"]["unique_graphs"], "skipped": skipped}]
+        elif url.path == "/lean":
+            from torch._inductor.async_compile import shutdown_compile_workers
+
+            lines = [shutdown_compile_workers()]
         else:
             served, asked = served + 1, parse_qs(url.query)
             lines = generate([int(word) for word in asked["prompt"][0].split(",")], int(asked["count"][0]))
