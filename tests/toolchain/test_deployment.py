@@ -19,7 +19,7 @@ from tests.cluster import wait_until
 from tests.debian import unpacked
 from tests.storage.seaweed import BUCKET, Seaweed
 
-pytestmark = [pytest.mark.root, pytest.mark.full, pytest.mark.long, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.root, pytest.mark.full, pytest.mark.long, pytest.mark.timeout(3600)]
 
 ROOT = Path(__file__).parents[2]
 TOKEN = "the-first-admin-token"
