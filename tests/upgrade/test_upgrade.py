@@ -14,7 +14,7 @@ from tests.gpu.ranks import Progress
 from tests.upgrade.installation import CHECKOUT, SCRIPTS, Installation
 from tests.workflows.record_histories import HISTORIES
 
-pytestmark = [pytest.mark.root, pytest.mark.long]
+pytestmark = [pytest.mark.root, pytest.mark.full, pytest.mark.long]
 
 GPU_ROUND = ["lock", "checkpoint", "restore", "unlock"]
 
@@ -182,7 +182,6 @@ def roll_back(site, job):
     job.advance()
 
 
-@pytest.mark.full
 @pytest.mark.timeout(1500)  # it compiles the tools
 def test_jobs_checkpoints_and_scripts_of_the_release_outlive_an_upgrade(site):
     site.state = site.ranksnap("up", "--json").json

@@ -1,4 +1,4 @@
-"""Every step of every operation, crossed with every fault. By default, five cases.
+"""Every step of every operation, crossed with every fault. By default, four cases.
 
 Each fault is arranged so that no race is left, and so each case has one right outcome.
 """
@@ -33,7 +33,6 @@ DECIDED = ("commit", "stop", "bandwidth")
 SAMPLE = {
     ("restore", "connect", "cancelled"),
     ("stop", "dump", "agent"),
-    ("stop", "cuda-checkpoint", "temporal"),
     ("stop", "drain", "rank"),
     ("stop", "dump", "keeper"),
 }
