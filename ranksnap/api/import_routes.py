@@ -10,7 +10,7 @@ from ranksnap.api.schemas import NewImport, StagedImport
 from ranksnap.model.errors import NotFound, Refused, StepError
 from ranksnap.model.ids import OperationId, new_operation_id
 from ranksnap.model.imports import Import, fault_of, given_to
-from ranksnap.model.pod import POD
+from ranksnap.model.pod import POD, job_prefix
 from ranksnap.model.retention import StoredCheckpoint
 from ranksnap.storage import exchange
 
@@ -21,7 +21,7 @@ router = APIRouter(prefix="/v1")
 async def begin_import(_: Admin, backend: Served, body: NewImport) -> Import:
     """Gives the new checkpoint's id. It refuses what it can before the bytes are moved."""
     job = await backend.ledger.names.of(body.name, body.owner)
-    prefix = f"{body.owner.removeprefix(POD)}."
+    prefix = job_prefix(body.owner)
     if body.owner.startswith(POD) and not body.name.startswith(prefix):
         raise Refused(f"the name of a job of {body.owner} begins with {prefix}. Give it one with --as.")
     with suppress(NotFound):

@@ -45,11 +45,16 @@ def user_of(namespace: str) -> str:
     return POD + namespace
 
 
+def job_prefix(user: str) -> str:
+    """What the names of a namespace's jobs begin with."""
+    return f"{user.removeprefix(POD)}."
+
+
 def inherits(user: str, owner: str, job: str) -> bool:
     """Whether `user` may have what `owner` has, or has left, under the name `job`.
 
     Before nodes verified pods, a pod's job belonged to `container:UID`, and only its name told its namespace.
     """
     if user.startswith(POD) and owner.startswith(CONTAINER):
-        return job.startswith(f"{user.removeprefix(POD)}.")
+        return job.startswith(job_prefix(user))
     return user == owner
