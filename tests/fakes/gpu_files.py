@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ranksnap.node.linux import cgroups, syscalls
-from tests.cluster import wait_until
+from tests import cgroup
 
 MAJOR = 195
 PRIVATE_DEV = f"""
@@ -30,16 +30,6 @@ def own_device_cgroups():
     return {n: f for f in cgroups.folders(os.getpid()) for n, sign in signs.items() if (f / sign).exists()}
 
 
-def remove(group: Path):
-    for folder, _, _ in os.walk(group, topdown=False):
-        wait_until(lambda folder=folder: not Path(folder, "tasks").exists() or _is_empty(folder), folder)
-        os.rmdir(folder)
-
-
-def _is_empty(folder):
-    return not Path(folder, "tasks").read_text()
-
-
 @contextmanager
 def denying(parent: Path, minor: int):
     """A new cgroup whose processes may open any device but that GPU."""
@@ -51,7 +41,7 @@ def denying(parent: Path, minor: int):
             _attach_denial(group, minor)
         yield group
     finally:
-        remove(group)
+        cgroup.remove(group)
 
 
 def _attach_denial(group, minor):

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from ranksnap.node.linux import cgroups
-from tests.cluster import wait_until
+from tests import cgroup
 from tests.node.steady import Steady, ending
 
 TWO = ("--nodes", 2, "--restore", "--checkpoint-on", "TERM")
@@ -68,12 +68,10 @@ def test_a_restored_job_has_the_new_runs_input_signals_and_cgroup_and_dies_with_
         part, said, inside = run.stdout.readline().split()
     finally:
         job.runs[-1].kill()
-        wait_until(lambda: not (group / "cgroup.procs").read_text(), "the job's end")
-        group.rmdir()
+        cgroup.remove(group)  # which fails if the job outlives its `run`
     assert (part, said, inside.rpartition("/")[2]) == ("a", "hello", job.name)
 
 
-@pytest.mark.full
 @pytest.mark.full
 def test_a_restore_that_cannot_be_done_says_why_and_never_starts_afresh(new_job):
     job = new_job(Steady)

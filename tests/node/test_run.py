@@ -18,6 +18,7 @@ from ranksnap.lab.processes import holds_within
 from ranksnap.model.errors import Refused
 from ranksnap.node.linux import cgroups, processes, syscalls, wire
 from ranksnap.node.linux.caller import identify, opened_mounts
+from tests import cgroup
 from tests.cluster import wait_until
 
 
@@ -100,7 +101,7 @@ def test_the_job_joins_the_callers_cgroup(lab, new_job):
             f"/{job.name}\n" in lab.ranksnap(*run(lab, job, "cat", "/proc/self/cgroup", before=enter)).stdout
         )
     finally:
-        group.rmdir()
+        cgroup.remove(group)
 
 
 def test_what_the_node_does_not_allow_is_explained(lab, new_job):
@@ -113,7 +114,7 @@ def test_what_the_node_does_not_allow_is_explained(lab, new_job):
         closed = lab.ranksnap(*run(lab, job, "true", before=enter), check=False)
     finally:
         lab.exec("n1", "umount", group)
-        group.rmdir()
+        cgroup.remove(group)
     assert f"cgroup, {group}: Read-only file system. Give the agent write access" in closed.stderr
 
     lab.exec("n1", "mount", "-o", "bind,ro", jobs, jobs)

@@ -18,6 +18,7 @@ from ranksnap.model.errors import Unavailable
 from ranksnap.node.linux import cgroups
 from ranksnap.node.pods import cri
 from ranksnap.toolchain.commands import run, search_path
+from tests import cgroup
 from tests.cluster import wait_until
 from tests.debian import debian, unpacked
 from tests.fakes import gpu_files
@@ -187,8 +188,7 @@ class Node:
         self._daemon.stop()
         for hierarchy in cgroups.folders(os.getpid()):
             for top in {hierarchy, *hierarchy.parents}:
-                for folder, _, _ in os.walk(top / self.cgroup, topdown=False):
-                    os.rmdir(folder)
+                cgroup.remove(top / self.cgroup)
 
 
 class Pod:

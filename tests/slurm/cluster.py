@@ -15,6 +15,7 @@ from ranksnap.lab.daemon import Daemon
 from ranksnap.node.linux import cgroups, mounts
 from ranksnap.toolchain import apt
 from ranksnap.toolchain.commands import SYSTEM_PATH
+from tests import cgroup
 from tests.cluster import wait_until
 from tests.fakes import gpu_files
 
@@ -158,4 +159,4 @@ class Slurm:
                 print(daemon.name, daemon.log.read_text()[-3000:])
             print(*(file.read_text() for file in self.work.glob("*.out")))
             for group in self._cgroups:
-                gpu_files.remove(group)
+                cgroup.remove(group)
