@@ -75,6 +75,14 @@ def temporal_address(_shared_services):
     return _shared_services.start("temporal").temporal
 
 
+@pytest.fixture(scope="module")
+def own_temporal(tmp_path_factory):
+    """The same for one file. Take it to ask all nodes how they are: on the shared one, some are gone."""
+    services = Services(tmp_path_factory.mktemp("temporal"), print)
+    yield services.start("temporal").temporal
+    services.stop("temporal")
+
+
 @pytest.fixture
 def database_url(_shared_services):
     """The `postgresql://` URL of an empty database."""

@@ -35,7 +35,7 @@ http {{
 
 
 @pytest.fixture(scope="module")
-def gateway(tmp_path_factory, temporal_address):
+def gateway(tmp_path_factory, own_temporal):
     """The settings that it accepts."""
     folder = tmp_path_factory.mktemp("gateway")
     authority, stranger = trustme.CA(), trustme.CA()
@@ -49,7 +49,7 @@ def gateway(tmp_path_factory, temporal_address):
     client.cert_chain_pems[0].write_to_path(folder / "client.pem")
     client.private_key_pem.write_to_path(folder / "client.key")
     address = Endpoints.choose().temporal
-    (folder / "nginx.conf").write_text(GATEWAY.format(address=address, temporal=temporal_address))
+    (folder / "nginx.conf").write_text(GATEWAY.format(address=address, temporal=own_temporal))
     (folder / "var/tmp/nginx").mkdir(parents=True)
     program = programs.from_conda_forge("nginx", ">=1.25.1", print).with_name("sbin") / "nginx"
     nginx = Daemon(folder, "nginx")
