@@ -112,7 +112,7 @@ def test_a_cancel_at_the_instant_that_a_step_completes_is_not_lost(rig):
 
 @pytest.mark.full
 def test_a_node_whose_lease_runs_out_as_the_manifest_commits_is_still_stopped(rig):
-    job = rig.start()
+    job = rig.start(Independent)  # or n2's rank would end by itself, for want of its peer
     id = rig.hold(job, "commit", stop=True)
     rig.cluster.crash("n2-agent")
     wait_until(lambda: rig.gpu.states() == ["checkpointed", "running"], "n2 to resume by itself")
