@@ -14,13 +14,23 @@ from ranksnap.model.ids import workflow_id
 from tests.cluster import wait_until
 from tests.exchange import patiently
 
+LEASE_SECONDS = 15
+"""The default. Temporal waits 2 s for a dead server, which leaves the other too little of the rig's lease."""
+
 
 @pytest.fixture
-def servers(rig):
+def cluster(rig):
+    with rig.cluster.server_with(lease_seconds=LEASE_SECONDS):
+        yield rig.cluster
+
+
+@pytest.fixture
+def servers(cluster):
     """Each server's process and API, by pid."""
-    cluster, url = rig.cluster, Endpoints.choose().api
+    url = Endpoints.choose().api
     first, second = Daemon(cluster.home, "server"), Daemon(cluster.home, "second-server")
-    second.start([*RANKSNAP, "server"], cluster.env | {"RANKSNAP_API": url})
+    own = {"RANKSNAP_API": url, "RANKSNAP_LEASE_SECONDS": str(LEASE_SECONDS)}
+    second.start([*RANKSNAP, "server"], cluster.env | own)
     with Client(cluster.state["api"], token := cluster.state["token"]) as one, Client(url, token) as other:
         try:
             second.wait_until(lambda: patiently(other.tokens) is not None)
