@@ -207,9 +207,17 @@ def _traffic(before: Samples, after: Samples, threshold: float, cpu: float) -> F
     ratio = MEAN.ratio(before.rates, now)
     if not figure.after and median(before.rates):  # After rare bursts, silence may be only the next gap.
         ratio = Estimate(0.0, 0.0, 0.0)
+    if ratio.high < threshold and _caught_one_phase(before.rates, now):
+        ratio = ratio._replace(high=math.inf)
     figure = _judged(figure, ratio._replace(high=ratio.high / min(cpu, 1.0)), threshold)
     # A sum that lacks a node says nothing about the job.
     return figure.replace(verdict="unmeasured") if before.note != after.note else figure
+
+
+def _caught_one_phase(before: Series, after: Series) -> bool:
+    """The job has phases, and its busy one is much like the baseline. A small fall there may be chance."""
+    levels = MEAN.stretches(after, len(before))
+    return min(levels) < _HALF * max(levels) and max(levels) > _NEARER_TO_HALF * fmean(before)
 
 
 class _Rounds(NamedTuple):

@@ -128,6 +128,14 @@ def test_bursts_neither_hide_a_halved_link_nor_feign_one(size, gap, hurried):
     assert halved["degraded"] >= 18 and not halved["comparable"], halved
 
 
+@pytest.mark.parametrize(("pace", "verdict"), [(88, "comparable"), (75, "comparable"), (50, "degraded")])
+@pytest.mark.parametrize("gap", [LOOK, 3 * LOOK])
+def test_a_baseline_within_one_burst_is_not_held_against_the_gaps(pace, verdict, gap):
+    bursts = (pace * (n % (20 + gap) < 20) for n in count())
+    result, _ = verify(source(repeat(100), repeat(100)), source(bursts, repeat(100)))
+    assert result.verdict == verdict
+
+
 def test_a_steady_job_takes_one_look_each_time():
     steady = source(repeat(5), repeat(100))
     assert run(Baseline(USUAL, hurried=False), steady) == ["both"]
