@@ -17,8 +17,13 @@ RECEIVED = "result = int(open('/sys/class/net/eth0/statistics/rx_bytes').read())
 ACCEPT = "door = socket.create_server(('', 9000)); door.settimeout(60)"
 
 
+def settle(job):
+    """A pod answers before its job has joined, and before its restore has measured the bandwidth."""
+    wait_until(lambda: (now := job.api.job(job.name)).state == "running" and not now.operation, "an idle job")
+
+
 def stop(job, *pods):
-    wait_until(lambda: job.api.job(job.name).state == "running")
+    settle(job)
     saved = job.do("checkpoint", stop=True)
     assert saved.rehearsed and [pod.exit_code() for pod in pods] == [os.EX_TEMPFAIL] * len(pods)
     for pod in pods:
@@ -66,7 +71,7 @@ def test_the_pods_of_one_job_share_a_node_part_and_meet_again_and_find_each_othe
         for name in (known, "train-0", "train-0.peers"):
             pods[1].do(f"socket.create_connection(('{name}', 9000)).sendall(b'anew')")
             assert pods[0].do("result = door.accept()[0].recv(99).decode()") == "anew"
-        wait_until(lambda: not job.api.job(job.name).operation, "the restore's end")
+        settle(job)
     assert job.cluster.ranksnap("verify", job.name, "--map", "n1=n2", "--json").json["rehearsed"]
 
 
