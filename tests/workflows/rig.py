@@ -44,7 +44,12 @@ class Rig:
         self.gpu.clear()
         self.heal()
         while self.jobs:
-            self.jobs.pop().clean_up()
+            job = self.jobs.pop()
+            # A test that fails can leave an operation running, and a busy job refuses to be killed.
+            for each in list(job.api.jobs()):
+                if each.name == job.name and each.operation:
+                    job.outcome(each.operation)
+            job.clean_up()
         for mark in self.traps.iterdir():
             mark.unlink()
 

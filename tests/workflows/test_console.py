@@ -22,6 +22,7 @@ def test_the_current_details_show_each_nodes_state_and_its_uploads_progress(rig)
         ).current_details
 
     shown = wait_until(lambda: "MiB so far" in (text := asyncio.run(details())) and text, "the progress")
-    assert "| `n2` | upload: " in shown and re.search(r"\| `n1` \| (upload|rehearse): ", shown)
+    # Nodes in the same state share a row.
+    assert "`n2` | upload: " in shown and re.search(r"\| `n1`(, `n2`)? \| (upload|rehearse): ", shown)
     rig.release()
     assert job.outcome(id).state == "succeeded"
