@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from ranksnap.model.attempt import Attempt, Limits
-from ranksnap.model.errors import RanksnapError, StepError
+from ranksnap.model.errors import RankLost, RanksnapError, StepError
 from ranksnap.model.rdma import IdTable
 from ranksnap.model.steps import CUDA_CHECKPOINT, DRAIN, DUMP, QUIESCE, IdTables
 from ranksnap.node.keeper.attempts import Attempts
@@ -148,6 +148,22 @@ def test_an_expired_lease_undoes_in_reverse_and_refuses_what_comes_late(paused):
     assert paused.lease.pause_seconds == LEASE
     with pytest.raises(StepError, match="lease of 15 s ran out"):
         paused.lease.step(attempt(), "resume", pytest.fail)
+
+
+def test_an_attempt_that_failed_to_resume_runs_no_further_step(paused):
+    def pause():
+        paused.lease.will_undo(QUIESCE, Mock(side_effect=[StepError("the call hangs"), None]))
+        paused.lease.will_undo(DRAIN, lambda: None)
+
+    paused.lease.step(attempt(), "pause", pause)
+    for _ in range(2):
+        with pytest.raises(RankLost, match="the call hangs"):
+            paused.lease.step(attempt(), "resume", paused.lease.unwind)
+    with pytest.raises(StepError, match="could not be undone"):
+        paused.lease.step(attempt(), "dump", Mock())
+    paused.now = LEASE
+    paused.lease.tick()
+    assert not paused.lease.holding
 
 
 def test_no_renewal_takes_a_pause_past_max_pause(paused):

@@ -126,6 +126,7 @@ class Lease:
             self.end_pause()
         failed = wanted if through is None else [through]
         if causes := [self._failures[step] for step in failed if step in self._undos]:
+            self._close("a step could not be undone")  # and others have been, so the job may have run
             raise RankLost("; ".join(dict.fromkeys(causes)))
 
     def end_pause(self) -> None:
