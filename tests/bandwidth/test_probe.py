@@ -49,8 +49,11 @@ async def test_the_probes_of_many_jobs_neither_outrank_the_agent_nor_take_its_sh
     wait_until(lambda: "(_serve)" not in str(threading.enumerate()), "the servers of earlier tests to go")
     addresses = [await open_probe("127.0.0.1", ()) for _ in range(4)]
     # A server that turns a stranger away has had its order, which comes after its priority.
+    # The stranger is a bare socket, since a probe's client would compete for a place in front.
     for address in addresses:
-        await run_probe(address.replace(token="0" * len(address.token)), (), 0.1)
+        with socket.create_connection((address.host, address.port), 60) as stranger:
+            stranger.sendall(b"0" * len(address.token))
+            assert not stranger.recv(1)
     ends = [child for child in psutil.Process().children() if b"node.probe" in read(child.pid, "cmdline")]
     priorities, sessions = [end.nice() for end in ends], {os.getsid(end.pid) for end in ends}
     assert [bool((await run_probe(address, (), 0.1)).rates) for address in addresses] == [True] * 4
