@@ -151,15 +151,45 @@ def test_ports_that_the_kernel_chose_never_block_a_move_and_those_asked_for_do(n
     all_is_well()
 
 
-def test_the_kernel_gives_the_job_no_port_that_leads_to_a_service(new_job):
-    crowd = new_job(Obedient).start("n1").members[0]
-    services = crowd(
-        "held = [socket.create_server(('', 0)) for _ in range(500)]\n[s.getsockname()[1] for s in held]"
-    )
-    job = new_job(Obedient).start("n1")
+def test_the_kernel_gives_the_job_no_port_that_leads_to_a_service(new_job, ipv6):
+    draw = """
+        def draw(kind, host):
+            sock = socket.socket(family_of(host), kind)
+            sock.bind((host, 0))
+            if kind == socket.SOCK_STREAM:
+                sock.listen()
+            return sock
+        0
+    """
+    kinds = ("socket.SOCK_STREAM", "socket.SOCK_DGRAM")
+    crowd, job = new_job(Obedient).start("n1").members[0], new_job(Obedient).start("n1")
+    (member,) = job.members
+    crowd(draw), member(draw)
+    crowd(f"held = {{kind: [draw(kind, '::') for _ in range(400)] for kind in [{', '.join(kinds)}]}}\n0")
     job.move(n1="n2")
-    drawn = job.members[0]("[socket.create_server(('', 0)).getsockname()[1] for _ in range(2000)]")
-    assert len(set(drawn)) > 1000 and not set(drawn) & set(services)
+    for kind in kinds:
+        services = crowd(f"[sock.getsockname()[1] for sock in held[{kind}]]")
+        for host in ("", "::", N1, "fd77::1"):
+            drawn = member(f"[draw({kind}, {host!r}).getsockname()[1] for _ in range(2000)]")
+            assert len(set(drawn)) > 1000 and not set(drawn) & set(services), (kind, host)
+
+
+def test_a_job_follows_its_neighbour_to_a_node_where_that_keeps_its_ports_from_the_kernel(new_job):
+    follower = new_job(Obedient).start("n1", "n3")
+    server, client = follower.members
+    # Of the kind that the kernel chooses. It gives the even ones to connections, such as the agents'.
+    ports = [50001, 50003, 50005]
+    server(f"[serve('tcp', '', port) for port in {ports}]")
+    server(f"[serve_datagrams('udp', *at) for at in zip(['', '::', {N1!r}], {ports})]")
+    new_job(Obedient).start("n1").move(n1="n2")
+    # Were the held ports taken for services of n2, this job would be shut out of them.
+    bystander = new_job(Obedient).start("n2")
+    bystander.move(n2="n4")
+    assert bystander.members[0](f"serve_datagrams('own', '', {ports[0]})") == ["0.0.0.0", ports[0]]
+
+    follower.move(n1="n2")
+    for port in ports:
+        assert client(f"call({N1!r}, {port}), send({N1!r}, {port})[0]") == ["tcp", "udp"]
 
 
 def test_a_socket_that_is_only_bound_is_saved_with_its_real_address(new_job):

@@ -20,8 +20,6 @@ class AddressesMemo(NamedTuple):
     whereabouts: Whereabouts = Whereabouts()
     held: tuple[int, ...] = ()
     """The descriptors of the programs' links, and of the ports that are kept from the job."""
-    reserved: frozenset[int] = frozenset()
-    """The inodes of those ports' sockets."""
     seat: perch.Perch | None = None
 
     @property
@@ -48,12 +46,8 @@ class Addresses:
 
         `kin` are the processes of the job's original and replicas, which must never pass for services.
         """
-        others = {} if own_network else listeners.of_others([*pids, *kin])
-        services = {
-            (other.protocol, other.port)
-            for inode, other in others.items()
-            if inode not in self.memo.reserved and not ip_address(other.ip).is_loopback
-        }
+        others = [] if own_network else listeners.of_others([*pids, *kin])
+        services = {(other.protocol, other.port) for other in others if not ip_address(other.ip).is_loopback}
         numbered = None
         with suppress(StepError):  # a target is then asked for every port that the job listens on
             numbered = self._numbered() if any(map(processes.socket_inodes, pids)) else ()
@@ -94,7 +88,7 @@ class Addresses:
         own = own.replace(addresses=tuple(addresses), drawn=tuple(sorted(known - numbered)))
         for_life, for_criu, taken = ports.Reservations(), ports.Reservations(), translation.taken(own)
         for port in ports.drawable(taken):
-            for_life.reserve(*port)
+            for_life.withhold(*port, own.shown())
         if asked is None:
             busy = [port for port in own.drawn if not for_criu.reserve(*port)]
             if busy and not own.is_translated:
@@ -104,7 +98,7 @@ class Addresses:
             ends: set[Port] = {("tcp", last.get(("tcp", port), port)) for port in connected}
             own = own.replace(swaps=replica_ports.choose(for_criu, known, ends, asked, taken))
         self._for_criu = for_criu.seal()
-        self.memo = AddressesMemo(own, (for_life.seal(),), frozenset(for_life.inodes))
+        self.memo = AddressesMemo(own, (for_life.seal(),))
         return own
 
     def listed(self, saved: NetworkUse | None, bound: Collection[Port]) -> dict[str, int]:

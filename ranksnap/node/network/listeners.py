@@ -17,11 +17,11 @@ def table() -> dict[int, Binding]:
     }
 
 
-def of_others(pids: Iterable[int]) -> dict[int, Binding]:
+def of_others(pids: Iterable[int]) -> list[Binding]:
     """One that the processes open or close meanwhile must not pass for another's, so it is read twice."""
     before = table()
     own = {inode for pid in pids for inode in processes.socket_inodes(pid)}
-    return {inode: binding for inode, binding in table().items() if inode in before and inode not in own}
+    return [binding for inode, binding in table().items() if inode in before and inode not in own]
 
 
 def in_the_way(
@@ -29,7 +29,7 @@ def in_the_way(
 ) -> Iterator[Binding]:
     """Those of the `wanted` that another process has, which is not among the `leaving`."""
     taken: dict[tuple[str, int], list[str]] = {}
-    for other in of_others(leaving).values() if wanted else ():
+    for other in of_others(leaving) if wanted else ():
         taken.setdefault((other.protocol, other.port), []).append(other.ip)
     for binding in wanted:
         ip = moves.get(binding.ip, binding.ip)

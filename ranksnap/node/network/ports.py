@@ -1,7 +1,6 @@
 """Keeps ports from the kernel's choice, and finds others for those that are in use."""
 
 import errno
-import os
 import socket
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -13,6 +12,7 @@ from ranksnap.model.whereabouts import Port, Protocol, Swap
 
 _KINDS = {"tcp": socket.SOCK_STREAM, "udp": socket.SOCK_DGRAM}
 _BATCH = 200
+_DISCARD_PORT = 9
 _SO_SNDBUFFORCE, _ROOM = 32, 1 << 22
 
 
@@ -28,7 +28,6 @@ class Reservations:
         with suppress(PermissionError):
             self._sender.setsockopt(socket.SOL_SOCKET, _SO_SNDBUFFORCE, _ROOM)
         self._fresh: list[socket.socket] = []
-        self.inodes: set[int] = set()
 
     def reserve(self, protocol: Protocol, port: int) -> int | None:
         """The port, which the kernel chooses if it is 0. None if it is in use."""
@@ -45,10 +44,31 @@ class Reservations:
                 return None
             raise
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self.inodes.add(os.fstat(sock.fileno()).st_ino)
         bound: int = sock.getsockname()[1]
         self.keep(sock)
         return bound
+
+    def withhold(self, protocol: Protocol, port: int, ips: Iterable[str]) -> None:
+        """Keeps the kernel from choosing the port at those addresses, and leaves it free for a restore.
+
+        A UDP socket that is only bound passes for a service, and takes a restored socket's datagrams.
+        So these are connected, which ties each to one address.
+        """
+        if protocol == "tcp":
+            self.reserve(protocol, port)
+            return
+        for ip in ips:
+            sock = socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET, socket.SOCK_DGRAM)
+            try:
+                sock.bind((ip, port))
+                sock.connect((ip, _DISCARD_PORT))  # sends nothing
+            except OSError as error:
+                sock.close()
+                if error.errno in (errno.EADDRINUSE, errno.EADDRNOTAVAIL):
+                    continue
+                raise
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            self.keep(sock)
 
     def keep(self, sock: socket.socket) -> None:
         self._fresh.append(sock)
