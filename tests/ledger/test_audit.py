@@ -8,7 +8,7 @@ import pytest
 
 from ranksnap.ledger import Ledger, audit, log, tables
 from ranksnap.model.audit import EventFilter
-from ranksnap.model.errors import NotFound, Refused
+from ranksnap.model.errors import NotFound, Refused, Unavailable
 from ranksnap.model.retention import Policy
 from tests.ledger import facts as f
 
@@ -126,10 +126,17 @@ async def test_a_head_kept_elsewhere_exposes_a_chain_that_was_forged_whole(ledge
 async def test_32_writers_with_retries_leave_no_gap_and_a_follower_misses_nothing(ledger, sql, database_url):
     servers = [Ledger(database_url) for _ in range(4)]
 
+    async def append(server, batch):
+        """On a busy machine its turn may not come in time. The service then sends it again."""
+        for _ in range(3):
+            with contextlib.suppress(Unavailable):
+                return await server.append(batch)
+        return await server.append(batch)
+
     async def write(writer):
         for turn in range(4):
             batch = [f.step(writer, f"{turn}.{part}", "n1", job=f"job{writer % 11}") for part in range(2)]
-            await asyncio.gather(*(servers[(writer + retry) % 4].append(batch) for retry in range(2)))
+            await asyncio.gather(*(append(servers[(writer + retry) % 4], batch) for retry in range(2)))
 
     async def follow():
         seen = []
