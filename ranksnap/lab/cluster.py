@@ -8,7 +8,7 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from ranksnap.lab import guest_image, namespace_node
+from ranksnap.lab import emulator, guest_image, namespace_node
 from ranksnap.lab.daemon import write_private
 from ranksnap.lab.guest_node import GuestNode
 from ranksnap.lab.guest_payload import write_payload
@@ -195,7 +195,7 @@ class Lab:
             write_payload(self._home / "lab", image)
         for node in nodes:
             if isinstance(node, GuestNode):
-                node.boot(image, layout.store)
+                node.boot(emulator.command(self._say), image, layout.store)
             elif isinstance(node, namespace_node.NamespaceNode):
                 node.boot(layout.store, layout.private_tmp)
 

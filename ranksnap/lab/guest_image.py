@@ -16,13 +16,13 @@ from ranksnap.toolchain import apt
 from ranksnap.toolchain.cache import built, digest, scratch
 from ranksnap.toolchain.commands import Say, run
 
-HOST_PACKAGES = ("qemu-system-x86", "mmdebstrap", "e2fsprogs", "debian-archive-keyring", "xz-utils")
+HOST_PACKAGES = ("mmdebstrap", "e2fsprogs", "debian-archive-keyring", "xz-utils")
 SCRIPTS = Path(__file__).parent / "guest"
 CODE = "/opt/ranksnap/code"
 TOOLS = "/opt/ranksnap/tools"
+SUITE = "trixie"
 
 _LAYOUT = "1"
-_SUITE = "trixie"
 _PYTHON = "3.13"
 _PACKAGES = (
     *("rdma-core", "ibverbs-utils", "ibverbs-providers", "rdmacm-utils", "perftest", "ucx-utils"),
@@ -48,18 +48,22 @@ class GuestImage:
 
     def compile_bytecode(self, folder: Path) -> None:
         """With the guests' own Python, but at this machine's speed."""
-        libraries = self.root / "usr/lib/x86_64-linux-gnu"
         run(
-            *(libraries / "ld-linux-x86-64.so.2", "--library-path", libraries),
-            *(self.root / "usr/bin/python3", "-I", "-S", "-c"),
+            *(*program(self.root, "python3"), "-I", "-S", "-c"),
             "import compileall, sys; compileall.compile_dir(sys.argv[1], quiet=2)",
             folder,
         )
 
 
+def program(root: Path, name: str) -> list[str]:
+    """Runs a program of that Debian root on this machine, with the root's own libraries."""
+    libraries = root / "usr/lib/x86_64-linux-gnu"
+    return [f"{libraries}/ld-linux-x86-64.so.2", "--library-path", str(libraries), f"{root}/usr/bin/{name}"]
+
+
 def guest_image(say: Say) -> GuestImage:
     requirements = _requirements()
-    recipe = digest(_LAYOUT, _SUITE, *_PACKAGES, *requirements, (SCRIPTS / "initrd.sh").read_bytes())
+    recipe = digest(_LAYOUT, SUITE, *_PACKAGES, *requirements, (SCRIPTS / "initrd.sh").read_bytes())
     return GuestImage(built(f"guest-{recipe}", partial(_build, requirements=requirements, say=say)))
 
 
@@ -74,14 +78,14 @@ def _requirements() -> list[str]:
 
 
 def _build(folder: Path, requirements: list[str], say: Say) -> None:
-    say(f"Building the guest image from Debian {_SUITE} (once; about two minutes)")
+    say(f"Building the guest image from Debian {SUITE} (once; about two minutes)")
     folder.chmod(0o700)  # the root holds set-uid programs
     image = GuestImage(folder)
     mirror = apt.mirror(say)
     with scratch() as work, ThreadPoolExecutor() as pool:
         kernel = pool.submit(_unpack_kernel, mirror, work)
         wheels = pool.submit(_unpack_wheels, requirements, work)
-        _bootstrap(mirror, image.root)
+        bootstrap(image.root, "apt", _PACKAGES, say)
         say("Adding the kernel and ranksnap's dependencies to the guest image")
         _add_python(image, wheels.result())
         version = _add_kernel(image, kernel.result())
@@ -95,21 +99,22 @@ def _build(folder: Path, requirements: list[str], say: Say) -> None:
     run("mkfs.ext4", "-q", *options, "-d", image.root, image.disk, "16G")
 
 
-def _bootstrap(mirror: str, root: Path) -> None:
+def bootstrap(root: Path, variant: str, packages: tuple[str, ...], say: Say) -> None:
     run(
         # In a mount namespace of its own, so that an interrupted build leaves no mount behind.
-        *("unshare", "--mount", "mmdebstrap", "--mode=root", "--variant=apt", f"--keyring={apt.KEYRING}"),
-        f"--include={','.join(_PACKAGES)}",
+        *("unshare", "--mount", "mmdebstrap", "--mode=root", f"--variant={variant}"),
+        f"--keyring={apt.KEYRING}",
+        f"--include={','.join(packages)}",
         "--dpkgopt=force-unsafe-io",
         *(f"--dpkgopt=path-exclude={pattern}" for pattern in _UNWANTED),
         *(f"--aptopt={option}" for option in ('Acquire::Retries "3";', *apt.network_options())),
-        *(_SUITE, root, f"deb {mirror} {_SUITE} main"),
+        *(SUITE, root, f"deb {apt.mirror(say)} {SUITE} main"),
     )
 
 
 def _unpack_kernel(mirror: str, work: Path) -> Path:
     """Unpacked, not installed: that would add thousands of drivers, and build an initrd for them."""
-    suite = apt.Suite("deb", mirror, _SUITE, work / "apt")
+    suite = apt.Suite("deb", mirror, SUITE, work / "apt")
     package = suite.download(suite.dependencies("linux-image-amd64")[0])
     drivers = (*_DRIVERS, *(f"net/{name}.ko*" for name in _NET_DRIVERS))
     modules = (*(f"{tree}/*" for tree in _MODULE_TREES), *(f"drivers/{driver}" for driver in drivers))

@@ -49,7 +49,7 @@ class GuestNode(Node):
             "UCX_IB_GID_INDEX": "0",
         }
 
-    def boot(self, image: GuestImage, store: str) -> None:
+    def boot(self, emulator: list[str], image: GuestImage, store: str) -> None:
         """Starts QEMU, unless it is running."""
         if self._qemu.process:
             return
@@ -58,7 +58,7 @@ class GuestNode(Node):
         self._write_configuration(shared)
         self.hub.plug(self.name, f"tuntap add {self.name} mode tap")
         machine = [
-            *("qemu-system-x86_64", "-accel", "tcg", "-cpu", _PROCESSOR, "-m", str(_MEMORY_MIB)),
+            *(*emulator, "-accel", "tcg", "-cpu", _PROCESSOR, "-m", str(_MEMORY_MIB)),
             *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio"),
             *("-kernel", str(image.kernel), "-initrd", str(image.initrd)),
             *("-append", f"{_KERNEL_OPTIONS} NODE={self.name}"),
