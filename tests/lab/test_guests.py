@@ -39,6 +39,11 @@ def test_a_guest_has_what_rdma_jobs_need(rdma_lab):
     assert rdma_lab.exec("n1", "bash", "-ec", script).stdout == "unlimited\n"
 
 
+def test_the_emulator_is_that_of_debian_13_whatever_this_machine_has(rdma_lab):
+    board = rdma_lab.exec("n1", "cat", "/sys/class/dmi/id/product_version").stdout
+    assert board.startswith("pc-i440fx-10.")
+
+
 def test_exec_returns_while_something_that_it_started_holds_the_output(rdma_lab):
     pid = rdma_lab.exec("n1", "sh", "-c", "sleep 600 & echo $!", timeout=60).stdout.strip()
     rdma_lab.exec("n1", "kill", pid)
