@@ -41,7 +41,8 @@ def test_the_agents_pod_is_deleted_in_mid_checkpoint_and_the_job_goes_on(tmp_pat
         assert Path(f"/proc/{lab.state['nodes'][0]['pid']}/root/sys/fs/cgroup/cgroup.controllers").exists()
         with closing(Kubelets(lab)) as kubelets, kubelets.team() as team:
             outlives_the_agents_pod(kubelets, team, "n1")
-        stored = [s3.client().get(entry["path"]).bytes() for entry in s3.client().list("lab").collect()]
-        assert stored and not any(team.encode() in bytes(data) for data in stored)
     finally:
         lab.ranksnap("lab", "down", program=program)
+    # Only now does the store stand still: a running server replaces the end of its log's copy.
+    stored = [s3.client().get(entry["path"]).bytes() for entry in s3.client().list("lab").collect()]
+    assert stored and not any(team.encode() in bytes(data) for data in stored)
